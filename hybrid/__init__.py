@@ -1,0 +1,1 @@
+"""Keep CPUs and accelerators busy at the same time."""

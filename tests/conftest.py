@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public instances, structures and robots."""
+    folder = os.environ.get("HYBRID_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("HYBRID_TEST_DATA does not name a folder of public test data")
+    return Path(folder).resolve()
