@@ -1,1 +1,20 @@
-"""Keep CPUs and accelerators busy at the same time."""
+"""Keep CPUs and accelerators busy at the same time.
+
+`hybrid.fold`, `hybrid.rl`, `hybrid.sat` and `hybrid.pipelines` are imported at first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from hybrid.errors import HybridError, UsageError
+
+__all__ = ["HybridError", "UsageError", "fold", "pipelines", "rl", "sat"]
+
+if TYPE_CHECKING:
+    from hybrid import fold, pipelines, rl, sat
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
+        return importlib.import_module(f"hybrid.{name}")

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from hybrid.cluster.private import private_ray
+
 
 @pytest.fixture(scope="session")
 def data():
@@ -11,3 +13,10 @@ def data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("HYBRID_TEST_DATA does not name a folder of public test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One private Ray, which every later run in this process uses."""
+    with private_ray():
+        yield

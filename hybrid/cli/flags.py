@@ -1,0 +1,78 @@
+"""Flags from a config dataclass."""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import itertools
+import textwrap
+import typing
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+from hybrid.errors import UsageError
+from hybrid.runs.config import Field, RunConfig, build_config, config_fields
+
+T = TypeVar("T")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def parse(
+    config_type: type[T], argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
+) -> T:
+    """The config that the flags give, over any `--config` file, over the defaults."""
+    parser = _Parser(prog=prog, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    fields = config_fields(config_type)
+    # Reading the source for docstrings takes time that only --help should pay.
+    docs = _docstrings(config_type) | _docstrings(docs_from or object) if {"-h", "--help"} & set(argv) else {}
+    common = parser.add_argument_group("every run")
+    for field in fields.values():
+        is_common = issubclass(config_type, RunConfig) and field.name in RunConfig.__annotations__
+        group = common if is_common else parser
+        group.add_argument(field.name if field.positional else field.flag, **_options(field, docs.get(field.name, "")))
+    if issubclass(config_type, RunConfig):
+        common.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML. Flags override them.")
+    # Intermixed parsing lets files follow flags, but in Python 3.11 it loses "--".
+    parsed = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
+    values = {name: value for name, value in vars(parsed).items() if value not in ([], argparse.SUPPRESS)}
+    if "config" in values:
+        from hybrid.runs.config_file import read_config
+
+        values = read_config(values.pop("config"), config_type) | values
+    return build_config(config_type, values)
+
+
+def _options(field: Field, doc: str) -> dict[str, Any]:
+    default = field.default
+    if default not in (dataclasses.MISSING, None, (), [], "") and default is not False:
+        doc += f" (default: {','.join(map(str, default)) if field.container else default})"
+    options: dict[str, Any] = {"help": doc.replace("%", "%%")}
+    if field.positional:
+        # A --config file may give it, so the check that it is there comes later.
+        return options | {"nargs": "*" if field.container else "?", "metavar": field.flag}
+    if field.kind is bool and not field.container:
+        return options | {"action": "store_true" if default is False else argparse.BooleanOptionalAction}
+    if typing.get_origin(field.kind) is Literal:
+        options["metavar"] = ("," if field.container else "|").join(map(str, typing.get_args(field.kind)))
+    else:
+        options["metavar"] = {int: "N", float: "X", Path: "PATH"}.get(field.kind, "TEXT")
+    return options | ({"action": "append"} if field.container else {})
+
+
+def _docstrings(config_type: type) -> dict[str, str]:
+    """The text under each field, which Python itself does not keep."""
+    docs = {}
+    for kind in reversed(config_type.__mro__):
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
+        except (OSError, TypeError):  # `object`, or a class that was made at run time.
+            continue
+        for pair in itertools.pairwise(getattr(definition, "body", [])):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    docs[name] = " ".join(text.split())
+    return docs

@@ -1,0 +1,79 @@
+"""Choosing the command, and turning errors into exit codes. A command's module is imported only if it is chosen."""
+
+import importlib
+import os
+import sys
+
+from hybrid.errors import HybridError, UsageError
+
+_HELP = """\
+usage: hybrid COMMAND ...
+
+Keep CPUs and GPUs busy at once.
+
+commands:
+  run fold INPUT...   predict draft protein structures from FASTA
+  run rl TASK         train a robot policy
+  run sat FILE...     solve DIMACS formulas
+  run FILE.py:NAME    run a pipeline of your own
+  eval RUN            score a trained policy
+
+Each command takes --help. hybrid --version prints the version.
+"""
+_PIPELINES = ("fold", "rl", "sat")
+_COMMANDS = ("eval",)
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        code = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return code
+    except (UsageError, HybridError) as error:
+        _complain(f"error: {error}", *getattr(error, "__notes__", ()))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as interrupt:
+        folder = getattr(getattr(interrupt, "run", None), "folder", None)
+        _complain("interrupted" + (f"; to resume, run the same command with --out {folder}" if folder else ""))
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+def _complain(*lines: str) -> None:
+    from hybrid.runs.progress import say
+
+    say("\n".join(line.rstrip() for line in lines if line))
+
+
+def _dispatch(argv: list[str]) -> int:
+    match argv:
+        case ["-h" | "--help" | "help", *_] | ["run", "-h" | "--help", *_]:
+            print(_HELP, end="")
+            return 0
+        case ["--version"]:
+            from importlib.metadata import version
+
+            print(f"hybrid {version('hybrid')}")
+            return 0
+        case ["run", name, *rest] if name in _PIPELINES:
+            return _command(name, rest)
+        case ["run", target, *_] if ".py" in target:
+            return _command("custom", argv[1:])
+        case ["run", *rest]:
+            found = f'"{rest[0]}" is not a pipeline' if rest else "name a pipeline"
+            raise UsageError(f"{found}: use {', '.join(_PIPELINES)} or FILE.py:NAME")
+        case [name, *rest] if name in _COMMANDS:
+            return _command(name, rest)
+        case [name, *_]:
+            hint = f"did you mean hybrid run {name}?" if name in _PIPELINES else "see hybrid --help"
+            raise UsageError(f'"{name}" is not a command; {hint}')
+    print(_HELP, end="", file=sys.stderr)
+    return 2
+
+
+def _command(module: str, argv: list[str]) -> int:
+    code: int = importlib.import_module(f"hybrid.cli.{module}").main(argv)
+    return code

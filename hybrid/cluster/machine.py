@@ -1,0 +1,101 @@
+"""The cores, GPUs and memory that a run may use."""
+
+import contextlib
+import math
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybrid.errors import UsageError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One computer or a whole cluster. `memory` is in bytes."""
+
+    cpus: int
+    nodes: tuple[Node, ...]
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+    @property
+    def memory(self) -> int:
+        return sum(node.memory for node in self.nodes)
+
+    def limited(self, cpus: int | None, gpus: int | None) -> "Machine":
+        """The part of a cluster that `--cpus` and `--gpus` ask for."""
+        if gpus is not None and gpus > self.gpus:
+            raise UsageError(f"--gpus {gpus}: the Ray cluster has {self.gpus}")
+        left = self.gpus if gpus is None else gpus
+        nodes = []
+        for node in self.nodes:
+            nodes.append(Node(min(node.gpus, left), node.memory))
+            left -= nodes[-1].gpus
+        return Machine(cpus or max(self.cpus, 1), tuple(nodes))
+
+
+def local_machine(cpus: int | None = None, gpus: int | None = None) -> Machine:
+    """This computer, within its container's limits. A count that is given is taken on trust."""
+    return Machine(cpus or _cores(), (Node(_gpus() if gpus is None else gpus, _memory()),))
+
+
+def _numbers(*names: str) -> list[int]:
+    """The positive numbers in some cgroup files. "max", -1 and a missing file all mean no limit."""
+    words: list[str] = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            words += (_CGROUP / name).read_text().split()
+    return [int(word) for word in words if word.isdigit()]
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _memory() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *_numbers("memory.max", "memory/memory.limit_in_bytes")])
+
+
+def _gpus() -> int:
+    """NVIDIA and AMD GPUs, found without loading a framework. Other makes need `--gpus`."""
+    if shutil.which("nvidia-smi"):
+        return _visible("CUDA_VISIBLE_DEVICES", _nvidia_gpus())
+    if Path("/dev/kfd").exists():
+        return _visible("HIP_VISIBLE_DEVICES", _amd_gpus())
+    return 0
+
+
+def _nvidia_gpus() -> int:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"nvidia-smi does not answer ({error}); pass --gpus N, or --gpus 0 for CPUs alone") from None
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
+
+
+def _amd_gpus() -> int:
+    # The kernel lists CPUs here too, with an id of 0.
+    return sum(path.read_text().strip() != "0" for path in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/gpu_id"))
+
+
+def _visible(variable: str, present: int) -> int:
+    if variable not in os.environ:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1", "NoDevFiles") for name in os.environ[variable].split(",")))

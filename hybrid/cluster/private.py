@@ -1,0 +1,114 @@
+"""A Ray of our own, which listens on loopback only and contacts nobody."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from hybrid.cluster.lifetime import python_command
+from hybrid.cluster.machine import Machine, local_machine
+from hybrid.errors import HybridError
+
+_ENVIRONMENT = {
+    # Despite its name, this is what binds Ray to loopback on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Every actor has variables of its own, so a worker started in advance would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+# Socket paths below Ray's folder may not pass 107 bytes.
+_LONGEST_PARENT = 20
+
+
+class PrivateRay:
+    """Starts to boot at once. `connect` may run in one thread while another calls `close`."""
+
+    def __init__(self, machine: Machine, nice: int = 0) -> None:
+        parent = tempfile.gettempdir()
+        self._folder = Path(tempfile.mkdtemp(prefix="hy-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+        self._auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._connecting = threading.Lock()
+        self._closed = False
+        self._undo = contextlib.ExitStack()
+        self._pipe, write = os.pipe()
+        request = {"cpus": machine.cpus, "gpus": machine.gpus, "folder": str(self._folder), "nice": nice, "pipe": write}
+        with (self._folder / "boot.log").open("wb") as log:
+            self._keeper = subprocess.Popen(
+                [*python_command("hybrid.cluster.keeper"), json.dumps(request)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[write],
+                env=os.environ | _ENVIRONMENT | self._auth,
+                process_group=0,  # Ctrl-C is for the driver alone.
+            )
+        os.close(write)
+
+    def connect(self) -> None:
+        """Wait for the boot, and make this process the driver. Returns early if `close` came first."""
+        with os.fdopen(self._pipe) as pipe:
+            import ray
+
+            address = pipe.readline().strip()
+        with self._connecting:
+            if self._closed:
+                return
+            if not address:
+                log = (self._folder / "boot.log").read_text(errors="replace")
+                raise HybridError("Ray did not start:\n" + "\n".join(log.splitlines()[-12:]))
+            self._undo.enter_context(_driver_settings(self._auth))
+            self._undo.callback(ray.shutdown)
+            ray.init(address, _temp_dir=str(self._folder), log_to_driver=False, logging_level=logging.ERROR)
+
+    def close(self) -> None:
+        # A driver that loses its Ray while connected is ended by Ray, so it lets go first.
+        with self._connecting:
+            self._closed = True
+            try:
+                self._undo.close()
+            finally:
+                self._keeper.communicate()
+
+
+@contextlib.contextmanager
+def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
+    """Point this process at the private Ray, and afterwards leave it able to use any other."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    def reread() -> None:
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    wanted = auth | {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    flags = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    os.environ.update(wanted)
+    # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    reread()
+    try:
+        yield
+    finally:
+        for name in wanted:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = flags
+        reread()
+
+
+@contextlib.contextmanager
+def private_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None]:
+    """One private Ray for several runs, which then share the cost of its boot."""
+    with contextlib.closing(PrivateRay(local_machine(cpus, gpus))) as cluster:
+        cluster.connect()
+        yield

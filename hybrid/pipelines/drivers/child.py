@@ -1,0 +1,29 @@
+"""The program that a local stage runs in."""
+
+import os
+import pickle
+import sys
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from hybrid.cluster.lifetime import die_with_parent
+from hybrid.pipelines.drivers.host import Host
+
+
+def main() -> None:
+    descriptor, parent, nice = map(int, sys.argv[1:])
+    die_with_parent()
+    if os.getppid() != parent:
+        return
+    os.nice(nice)
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    host = Host(own_process=True, copy=False)
+    try:
+        report = host.setup(*pickle.loads(connection.recv_bytes()))
+        while True:
+            connection.send_bytes(cloudpickle.dumps(report, protocol=5))
+            report = host.call(pickle.loads(connection.recv_bytes()))
+    except (EOFError, ConnectionError):
+        os._exit(0)

@@ -1,0 +1,97 @@
+"""Replicas in children of the driver. They start in a tenth of a second, and can be killed inside native code."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import threading
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from hybrid.cluster.frameworks import worker_environment
+from hybrid.cluster.lifetime import python_command
+from hybrid.pipelines.drivers.blueprint import Blueprint
+from hybrid.pipelines.drivers.host import Report, fault_of
+from hybrid.pipelines.drivers.packing import Packed
+from hybrid.pipelines.drivers.workers import Mailbox, with_payloads
+from hybrid.pipelines.scheduler.messages import Call, Died, Fault, ReplicaId
+
+
+class _Child:
+    """One process, and a thread that talks to it so that the loop never waits for a large message."""
+
+    def __init__(self, replica: ReplicaId, threads: int, nice: int, mailbox: Mailbox) -> None:
+        self._replica, self._mailbox = replica, mailbox
+        self.requests: SimpleQueue[Any] = SimpleQueue()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python_command("hybrid.pipelines.drivers.child"), *map(str, (theirs.fileno(), os.getpid(), nice))],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | worker_environment(threads, gpus=0),
+                process_group=0,  # Ctrl-C is for the driver alone, and a kill takes the stage's own children too.
+            )
+        threading.Thread(target=self._talk, args=[Connection(ours.detach())], daemon=True).start()
+
+    def _talk(self, connection: Connection) -> None:
+        with connection:
+            try:
+                while (request := self.requests.get()) is not None:
+                    if isinstance(request, Call):
+                        request = with_payloads(request, lambda one: one if isinstance(one, Packed) else one.fetch())
+                    connection.send_bytes(pickle.dumps(request, protocol=5))
+                    self._mailbox.put(pickle.loads(connection.recv_bytes()))
+            except (EOFError, ConnectionError):
+                self._mailbox.put(self._report_death)
+            except Exception as error:  # noqa: BLE001 - It goes to the scheduler whole.
+                self._mailbox.put(Report(Died(self._replica, fault_of(error))))
+
+    def _report_death(self) -> None:
+        self.kill()
+        code = self.wait()
+        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        self._mailbox.put(Report(Died(self._replica, Fault(f"its worker died with {cause}"))))
+
+    def kill(self) -> None:
+        # Until the child is reaped its id cannot pass to another process.
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self.requests.put(None)
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def has_gone(self) -> bool:
+        return self._process.poll() is not None
+
+
+class LocalWorkers:
+    def __init__(self, mailbox: Mailbox, nice: dict[str, int]) -> None:
+        self._mailbox, self._nice = mailbox, nice
+        self._children: dict[ReplicaId, _Child] = {}
+        self._dying: list[_Child] = []
+
+    def launch(self, replica: ReplicaId, blueprint: Blueprint, state: bytes | None) -> None:
+        child = _Child(replica, blueprint.place.threads, self._nice[replica.stage], self._mailbox)
+        self._children[replica] = child
+        child.requests.put((blueprint, replica, state))
+
+    def call(self, call: Call) -> None:
+        self._children[call.replica].requests.put(call)
+
+    def kill(self, replica: ReplicaId) -> None:
+        child = self._children.pop(replica)
+        child.kill()
+        self._dying = [child, *(one for one in self._dying if not one.has_gone())]
+
+    def close(self) -> None:
+        for replica in list(self._children):
+            self.kill(replica)
+        for child in self._dying:
+            child.wait()

@@ -1,0 +1,200 @@
+"""The driver's loop: admit inputs, carry out the scheduler's decisions, and tell it what happened."""
+
+import contextlib
+import queue
+import time
+from typing import Any
+
+from hybrid.cluster.machine import local_machine
+from hybrid.cluster.session import Session
+from hybrid.errors import HybridError, UsageError
+from hybrid.pipelines.drivers.blueprint import Blueprint
+from hybrid.pipelines.drivers.host import Report, fault_of
+from hybrid.pipelines.drivers.inline import InlineWorkers
+from hybrid.pipelines.drivers.local import LocalWorkers
+from hybrid.pipelines.drivers.packing import PackingError, Router
+from hybrid.pipelines.drivers.ray import RayWorkers
+from hybrid.pipelines.drivers.signals import Signals
+from hybrid.pipelines.drivers.workers import Mailbox, Workers
+from hybrid.pipelines.feed import Feed
+from hybrid.pipelines.graph import Graph
+from hybrid.pipelines.outcome import Interrupted, Run
+from hybrid.pipelines.placement import Plan, place
+from hybrid.pipelines.recorder import Recorder
+from hybrid.pipelines.scheduler.core import Scheduler
+from hybrid.pipelines.scheduler.messages import (
+    Call,
+    Decision,
+    Finish,
+    InputEnded,
+    Interrupt,
+    Kill,
+    Launch,
+    Notice,
+    ReplicaId,
+    Resolved,
+    Write,
+)
+from hybrid.pipelines.usercode import Surroundings
+from hybrid.runs.config import RunConfig
+
+# A signal may land on one of Ray's threads, and Python handles it only when this one next wakes.
+_LONGEST_SLEEP = 0.1
+_ADMISSION_SECONDS = 0.005
+_YIELDING = 10
+
+
+def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, shared: Any, limit: float | None) -> Run:
+    with contextlib.ExitStack() as stack:
+        session = None
+        if config.executor == "ray" and not all(spec.local for spec in graph.stages):
+            session = stack.enter_context(contextlib.closing(Session(config.address, config.cpus, config.gpus)))
+        machine = session.machine if session else local_machine(config.cpus, config.gpus)
+        plan = place(graph, machine, serial=config.executor == "inline")
+        try:
+            parcel = None if shared is None else Router({}, {}).parcel(shared)
+        except PackingError as error:
+            raise UsageError(f"shared: {error}") from None
+        scheduler = Scheduler(graph, plan, parcel, limit, recorder.states)
+        loop = _Loop(graph, plan, config.seed, session, scheduler, feed, recorder)
+        recorder.log("start", time=time.time(), executor=config.executor, cpus=machine.cpus, gpus=machine.gpus)
+        end = loop.run(stack)
+        if loop.error and not end.fault:
+            end = Finish("failed", fault=fault_of(loop.error))
+        run = recorder.finish(end, scheduler.summary(), loop.cut_short)
+    if loop.error:
+        raise loop.error
+    if end.ending == "interrupted":
+        raise Interrupted(run)
+    if end.fault:
+        if end.fault.usage:
+            raise UsageError(end.fault.message)
+        failure = HybridError(f'stage "{end.stage}" failed: {end.fault.message}')
+        failure.add_note(end.fault.traceback)
+        raise failure
+    return run
+
+
+class _Loop:
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Plan,
+        seed: int,
+        session: Session | None,
+        scheduler: Scheduler,
+        feed: Feed,
+        recorder: Recorder,
+    ) -> None:
+        self._graph, self._plan, self._scheduler, self._feed, self._recorder = graph, plan, scheduler, feed, recorder
+        self._mailbox: Mailbox = queue.SimpleQueue()
+        self._signals = Signals(lambda: self._mailbox.put(self._interrupt))
+        self._live: set[ReplicaId] = set()
+        self._has_launched = False
+        self.error: BaseException | None = None
+        self.cut_short = False
+
+        surroundings = Surroundings.here(with_sources=session is not None and not session.is_private)
+        self._blueprints = {
+            spec.name: Blueprint.of(graph, spec, surroundings, plan.stages[spec.name], seed) for spec in graph.stages
+        }
+        # A local stage that owns its core keeps it, even while Ray boots.
+        nice = _YIELDING if any(spec.local and spec.weight is None for spec in graph.stages) else 0
+        local = LocalWorkers(self._mailbox, {spec.name: 0 if spec.weight is None else nice for spec in graph.stages})
+        self._inline = InlineWorkers(self._mailbox)
+        self._ray = RayWorkers(self._mailbox, session, graph, plan, nice) if session else None
+        self._workers: dict[str, Workers] = {
+            spec.name: local if spec.local else self._ray or self._inline for spec in graph.stages
+        }
+
+    def run(self, stack: contextlib.ExitStack) -> Finish:
+        for workers in set(self._workers.values()):
+            stack.callback(workers.close)
+        with self._signals.installed():
+            try:
+                return self._until_finished()
+            except KeyboardInterrupt:
+                return Finish("interrupted")
+            except Exception as error:  # noqa: BLE001 - `drive` raises it once the summary is written.
+                self.error = error
+                return Finish("failed")
+
+    def _until_finished(self) -> Finish:
+        while True:
+            self._admit()
+            for decision in self._scheduler.decide(self._recorder.now()):
+                if isinstance(decision, Finish):
+                    self.cut_short |= not self._scheduler.flow.input_ended
+                    return decision
+                self._carry_out(decision)
+            self._recorder.tick(self._scheduler.summary)
+            self._wait()
+
+    def _admit(self) -> None:
+        deadline = time.monotonic() + _ADMISSION_SECONDS
+        while self._scheduler.wants_input() and time.monotonic() < deadline and not self._signals.received:
+            event = None
+            with self._signals.abandonable():
+                try:
+                    event = self._feed.next()
+                except Exception as error:  # noqa: BLE001 - `drive` raises it once the work in progress is finished.
+                    self.error, event = error, InputEnded()
+            if event:
+                self._scheduler.handle(self._recorder.now(), event)
+
+    def _carry_out(self, decision: Decision) -> None:
+        match decision:
+            case Call():
+                self._workers[decision.replica.stage].call(decision)
+            case Resolved():
+                self.cut_short |= decision.cut_short
+                self._recorder.resolve(decision)
+            case Write(contents):
+                self._recorder.write(contents)
+            case Launch(replica):
+                self._announce(replica.stage)
+                self._live.add(replica)
+                self._recorder.log("launch", stage=replica.stage, replica=replica.number)
+                state = self._recorder.states.get(replica.stage)
+                self._workers[replica.stage].launch(replica, self._blueprints[replica.stage], state)
+            case Kill(replica):
+                self._live.remove(replica)
+                self._workers[replica.stage].kill(replica)
+            case Notice():
+                self._recorder.notice(decision)
+
+    def _announce(self, stage: str) -> None:
+        if self._has_launched or self._graph[stage].local:
+            return
+        self._has_launched = True
+        stages = [spec.name for spec in self._graph.stages if spec.gpus and not self._plan.stages[spec.name].gpus]
+        if stages:
+            self._recorder.note(f"no GPU in use: {', '.join(stages)} will run on CPU cores")
+
+    def _wait(self) -> None:
+        stage = self._inline.next_stage
+        if stage and self._mailbox.empty():
+            # A stage with state is left to finish its call, so that there is something whole to save.
+            with contextlib.nullcontext() if self._graph[stage].stateful else self._signals.abandonable():
+                self._inline.step()
+        sleep = 0 if self._scheduler.wants_input() else self._scheduler.wake_at() - self._recorder.now()
+        try:
+            message = self._mailbox.get(timeout=min(max(sleep, 0), _LONGEST_SLEEP))
+        except queue.Empty:
+            for name in self._ray.unplaced() if self._ray else ():
+                self._recorder.warn(f'Ray has found no room for stage "{name}" yet; other work may hold the cluster')
+            return
+        while True:
+            if not isinstance(message, Report):
+                message()
+            elif message.event.replica in self._live:
+                self._recorder.hear(message)
+                self._scheduler.handle(self._recorder.now(), message.event)
+            if self._mailbox.empty():
+                return
+            message = self._mailbox.get()
+
+    def _interrupt(self) -> None:
+        if not self._scheduler.flow.end and any(self._graph[replica.stage].stateful for replica in self._live):
+            self._recorder.note("saving state; press Ctrl-C again to stop without it")
+        self._scheduler.handle(self._recorder.now(), Interrupt())

@@ -1,0 +1,198 @@
+"""A pipeline as data, and the rules that make it one that can always finish."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hybrid.cluster.machine import Machine
+from hybrid.errors import UsageError
+
+INPUT = "<input>"
+"""Stands for the run's items in a stage's `after`."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, int) and value >= least
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queue:
+    """A stage's input queue. A bound that is None is chosen to suit the number of replicas."""
+
+    items: int | None = None
+    bytes: int | None = None
+    keep: Literal["all", "newest", "best"] = "all"
+    score: Callable[[Any], float] | None = None
+
+    def __post_init__(self) -> None:
+        bounds = (self.items, self.bytes)
+        require(all(one is None or is_count(one) for one in bounds), "a queue's items and bytes must be at least 1")
+        require(self.keep in ("all", "newest", "best"), f'a queue keeps "all", "newest" or "best", not {self.keep!r}')
+        require((self.keep == "best") == (self.score is not None), 'a queue\'s keep="best" and score go together')
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSpec:
+    """`docs/pipelines.md` gives the meaning of each field."""
+
+    name: str
+    stage: Any
+    after: tuple[str, ...]
+    source: bool = False
+    cpus: int | Callable[[Machine], int] = 1
+    gpus: float = 0
+    memory: int = 0
+    replicas: int | Literal["auto"] | Callable[[Machine], int] = 1
+    batch: int | Literal["auto"] = "auto"
+    wait: float = 0
+    key: Callable[[Any], Hashable] | None = None
+    queue: Queue = Queue()
+    join: str | None = None
+    weight: float | None = 1
+    retries: int = 2
+    optional: bool = False
+    local: bool = False
+    grace: float | None = None
+    save_every: float = 0
+
+    @functools.cached_property
+    def stateful(self) -> bool:
+        return hasattr(self.stage, "save") and hasattr(self.stage, "restore")
+
+    def __post_init__(self) -> None:
+        amounts = (self.gpus, self.memory, self.wait, self.weight or 0, self.grace or 0, self.save_every)
+        rules = {
+            "a name may hold only letters, digits, _ and -": re.fullmatch(r"[\w-]+", self.name),
+            "pass an instance, as in Stage(), not the class": not isinstance(self.stage, type),
+            "a stage must be callable": callable(self.stage),
+            "cpus must be a whole number of threads": callable(self.cpus) or is_count(self.cpus, 0),
+            'replicas must be at least 1, or "auto"': callable(self.replicas)
+            or self.replicas == "auto"
+            or is_count(self.replicas),
+            'batch must be at least 1, or "auto"': self.batch == "auto" or is_count(self.batch),
+            "retries must be a whole number": is_count(self.retries, 0),
+            "gpus, memory, wait, weight, grace and save_every cannot be negative": min(amounts) >= 0,
+            "gpus above 1 must be a whole number": self.gpus <= 1 or self.gpus == int(self.gpus),
+            "a local stage cannot have GPUs": not (self.local and self.gpus),
+            "restore needs a save method": self.stateful or not hasattr(self.stage, "restore"),
+            "a stage with state has one replica": not self.stateful or self.replicas in (1, "auto"),
+            "a stage with state cannot be optional": not (self.stateful and self.optional),
+            "a source cannot have a key or a join": not (self.source and (self.key or self.join)),
+            "it follows nothing: give `after`, or add it with source()": self.source or self.after,
+            "`after` names a stage twice": len(set(self.after)) == len(self.after),
+        }
+        for message, holds in rules.items():
+            require(holds, f'stage "{self.name}": {message}')
+
+
+@dataclass(frozen=True)
+class FeedbackSpec:
+    name: str
+    publishers: tuple[str, ...]
+    readers: tuple[str, ...]
+    lag: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graph:
+    """Stages come in an order in which each follows only earlier ones, so items cannot go round in a circle."""
+
+    name: str
+    stages: tuple[StageSpec, ...] = ()
+    feedback: tuple[FeedbackSpec, ...] = ()
+    scoped: bool = False
+    scope_limit: float | None = None
+    window: int | None = None
+    boot_after: float = 0
+
+    def __getitem__(self, name: str) -> StageSpec:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def consumers(self, name: str) -> list[StageSpec]:
+        return [stage for stage in self.stages if name in stage.after]
+
+    def join_of(self, splitter: str) -> StageSpec | None:
+        return next((stage for stage in self.stages if stage.join == splitter), None)
+
+    def between(self, join: StageSpec) -> list[StageSpec]:
+        """The stages that a join's parts pass through."""
+        path = [join]
+        while path[-1].name != join.join:
+            last = path[-1]
+            require(
+                last.after != (INPUT,) and len(last.after) == 1 and len(self.consumers(last.after[0])) == 1,
+                f'stage "{join.name}": a join needs one unbranched line of stages from "{join.join}"',
+            )
+            path.append(self[last.after[0]])
+        return path[1:-1]
+
+    def carries_parts(self, name: str) -> bool:
+        return any(name == stage.name for join in self.stages if join.join for stage in self.between(join))
+
+    @property
+    def takes_input(self) -> bool:
+        return self.scoped or bool(self.consumers(INPUT))
+
+    def check(self) -> None:
+        require(self.stages, f'pipeline "{self.name}" has no stages')
+        known = {INPUT}
+        for stage in self.stages:
+            require(stage.name not in known, f'two stages are called "{stage.name}": give one a name')
+            for name in (*stage.after, *([stage.join] if stage.join else [])):
+                require(name in known, f'stage "{stage.name}": no earlier stage is called "{name}"')
+            known.add(stage.name)
+        for stage in self.stages:
+            if stage.join:
+                self._check_join(stage)
+        require(len({one.name for one in self.feedback}) == len(self.feedback), "two feedbacks have the same name")
+        for feedback in self.feedback:
+            for name in (*feedback.publishers, *feedback.readers):
+                require(name in known - {INPUT}, f'feedback "{feedback.name}": no stage is called "{name}"')
+            if feedback.lag is not None:
+                self._check_lag(feedback)
+        for one, other in itertools.combinations([one for one in self.feedback if one.lag is not None], 2):
+            require(
+                not {*one.publishers, *one.readers} & {*other.publishers, *other.readers},
+                f'feedbacks "{one.name}" and "{other.name}" both have a lag, so they cannot share a stage',
+            )
+
+    def _check_join(self, join: StageSpec) -> None:
+        between = self.between(join)
+        for stage in (*between, join):
+            require(
+                stage.queue.keep == "all" and not stage.source and not stage.optional,
+                f'stage "{stage.name}" handles the parts of a join, so it cannot drop, be optional or be a source',
+            )
+        require(not any(stage.join for stage in between), f'stage "{join.name}": joins cannot be nested')
+
+    def _check_lag(self, feedback: FeedbackSpec) -> None:
+        place = f'feedback "{feedback.name}"'
+        require(is_count(feedback.lag, 0), f"{place}: lag must be a whole number")
+        require(len(feedback.publishers) == 1, f"{place}: a lag needs exactly one publisher")
+        publisher = self[feedback.publishers[0]]
+        require(
+            all(self[name].source and name in publisher.after for name in feedback.readers),
+            f'{place}: with a lag, each reader must be a source that feeds "{publisher.name}"',
+        )
+        require(
+            not (publisher.optional or publisher.source or publisher.join),
+            f"{place}: with a lag, the publisher cannot be optional, a source or a join",
+        )
+        require(
+            feedback.lag
+            or (
+                set(publisher.after) == set(feedback.readers)
+                and publisher.replicas == 1
+                and publisher.queue.keep == "all"
+                and not publisher.key
+            ),
+            f"{place}: in lock-step, the publisher has one replica, no key and no drops, and follows only the readers",
+        )

@@ -1,0 +1,132 @@
+"""How many replicas each stage may have on a machine, and what each is given."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hybrid.cluster.machine import Machine
+from hybrid.errors import UsageError
+from hybrid.pipelines.graph import Graph, StageSpec, is_count, require
+
+_SLACK = 1e-9
+
+
+@dataclass(frozen=True)
+class Placement:
+    cores: int
+    """Held by a replica while it is in a call."""
+    gpus: float
+    least: int
+    """Replicas that start at once."""
+    share: int
+    """Replicas that the stage may have even when no core is free."""
+    most: int
+
+    @property
+    def threads(self) -> int:
+        return max(self.cores, 1)
+
+    @property
+    def device(self) -> Literal["cpu", "gpu"]:
+        return "gpu" if self.gpus else "cpu"
+
+
+@dataclass(frozen=True)
+class Plan:
+    cores: int
+    stages: dict[str, Placement]
+    serial: bool = False
+    """Stages that are not local run one call at a time."""
+
+
+def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
+    """Raises UsageError, with the arithmetic, if the GPUs or the declared memory cannot suffice."""
+    cores = {stage.name: _cores(stage, machine) for stage in graph.stages}
+    gpus = {stage.name: stage.gpus if machine.gpus else 0 for stage in graph.stages}
+    fixed = {stage.name: _fixed_replicas(stage, machine, serial) for stage in graph.stages}
+    least = {name: count or 1 for name, count in fixed.items()}
+    # Stages that take turns in one process can take turns on one GPU.
+    if problem := _misfit(graph, machine, least, dict.fromkeys(gpus, 0) if serial else gpus):
+        raise UsageError(problem)
+
+    auto = [name for name, count in fixed.items() if count is None]
+    on_cpu = [name for name in auto if not gpus[name]]
+    most = dict(least)
+    _grow(graph, machine, most, gpus, {name: int(machine.gpus / gpus[name] + _SLACK) for name in auto if gpus[name]})
+    spare = machine.cpus - sum(most[name] * cores[name] for name in most if name not in on_cpu)
+    even = {name: max(1, spare // len(on_cpu) // max(cores[name], 1)) for name in on_cpu}
+    _grow(graph, machine, most, gpus, even)
+    share = dict(most)
+    # A source's replicas often divide its work between them, so their number is settled now.
+    elastic = [name for name in on_cpu if not graph[name].source]
+    _grow(graph, machine, most, gpus, {name: machine.cpus // max(cores[name], 1) for name in elastic})
+    return Plan(
+        machine.cpus,
+        {
+            name: Placement(cores[name], gpus[name], 1 if name in elastic else most[name], share[name], most[name])
+            for name in most
+        },
+        serial,
+    )
+
+
+def _cores(stage: StageSpec, machine: Machine) -> int:
+    wanted = stage.cpus(machine) if callable(stage.cpus) else stage.cpus
+    require(is_count(wanted, 0), f'stage "{stage.name}": cpus must be a whole number of threads, not {wanted}')
+    return min(wanted, machine.cpus)
+
+
+def _fixed_replicas(stage: StageSpec, machine: Machine, serial: bool) -> int | None:
+    if stage.replicas == "auto":
+        return 1 if stage.stateful or (serial and not stage.local) else None
+    count = stage.replicas(machine) if callable(stage.replicas) else stage.replicas
+    require(is_count(count), f'stage "{stage.name}": replicas must be at least 1, not {count}')
+    return count
+
+
+def _grow(graph: Graph, machine: Machine, counts: dict[str, int], gpus: dict[str, float], caps: dict[str, int]) -> None:
+    """Give the stages in `caps` one more replica each, in turn, for as long as everything fits."""
+    growing = list(caps)
+    while growing:
+        for name in list(growing):
+            is_limited = gpus[name] or graph[name].memory
+            more = counts[name] + 1 if is_limited else caps[name]
+            if counts[name] >= caps[name] or (is_limited and _misfit(graph, machine, counts | {name: more}, gpus)):
+                growing.remove(name)
+            else:
+                counts[name] = more
+
+
+def _misfit(graph: Graph, machine: Machine, counts: dict[str, int], gpus: dict[str, float]) -> str | None:
+    wanted = {name: need for name, need in gpus.items() if need}
+    if wanted and not _gpus_fit(machine, [need for name, need in wanted.items() for _ in range(counts[name])]):
+        total = sum(counts[name] * need for name, need in wanted.items())
+        terms = " + ".join(f"{counts[name]} × {need:g} ({name})" for name, need in wanted.items())
+        why = "" if total > machine.gpus else ", and a replica's share cannot span GPUs or nodes"
+        return f"the stages need {terms} = {total:g} GPUs, but there are {machine.gpus}{why}: lower replicas or gpus"
+    memory = {stage.name: stage.memory for stage in graph.stages if stage.memory}
+    needs = [need for name, need in memory.items() for _ in range(counts[name])]
+    if not _pack(list(needs), [node.memory for node in machine.nodes]):
+        terms = " + ".join(f"{counts[name]} × {need / 2**30:.3g} GiB ({name})" for name, need in memory.items())
+        why = "" if sum(needs) > machine.memory else ", and a replica cannot span nodes"
+        return (
+            f"the stages need {terms} = {sum(needs) / 2**30:.3g} GiB of memory, "
+            f"but there are {machine.memory / 2**30:.3g} GiB{why}: lower replicas or memory"
+        )
+    return None
+
+
+def _gpus_fit(machine: Machine, needs: list[float]) -> bool:
+    free: list[float] = [node.gpus for node in machine.nodes]
+    return _pack([need for need in needs if need >= 1], free) and _pack(
+        [need for need in needs if need < 1], [1.0] * round(sum(free))
+    )
+
+
+def _pack(needs: list[float], bins: list[float]) -> bool:
+    """First fit, largest first. Takes what it places out of `bins`."""
+    for need in sorted(needs, reverse=True):
+        chosen = next((index for index, room in enumerate(bins) if room + _SLACK >= need), None)
+        if chosen is None:
+            return False
+        bins[chosen] -= need
+    return True

@@ -1,0 +1,192 @@
+"""The driver's bookkeeping: outcomes for the caller, and everything that goes into the run folder."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hybrid.pipelines.drivers.host import Report
+from hybrid.pipelines.graph import Graph
+from hybrid.pipelines.outcome import Outcome, Run, RunStatus
+from hybrid.pipelines.scheduler.messages import Finish, Notice, Ready, Resolved, Returned
+from hybrid.runs import plain
+from hybrid.runs.files import JsonLines
+from hybrid.runs.folder import FORMAT_VERSION, RunFolder
+from hybrid.runs.ledger import Entry, Ledger
+from hybrid.runs.progress import progress_line, say
+
+_SYNC_SECONDS = 1.0
+_PROGRESS_SECONDS = 5.0
+_MOST_WARNINGS = 100
+
+
+class Recorder:
+    def __init__(
+        self, graph: Graph, folder: RunFolder | None, quiet: bool, on_result: Callable[[Outcome], object] | None
+    ) -> None:
+        self._graph, self._folder, self._quiet, self._on_result = graph, folder, quiet, on_result
+        self._began = time.monotonic()
+        self._open: dict[int, tuple[str, str]] = {}
+        self._outcomes: list[Outcome] = []
+        self._counts: Counter[str] = Counter(done=0, failed=0, dropped=0, timeout=0, resumed=0)
+        self._figures: dict[str, Any] = {}
+        self._warned: set[str] = set()
+        self._synced = self._shown = 0.0
+        self._ledger = Ledger(folder.path / "ledger.jsonl") if folder else None
+        self._events = JsonLines(folder.path / "events.jsonl") if folder else None
+        self.states = {
+            spec.name: state
+            for spec in graph.stages
+            if spec.stateful and folder and (state := folder.state(spec.name)) is not None
+        }
+
+    def now(self) -> float:
+        return time.monotonic() - self._began
+
+    def log(self, event: str, **fields: Any) -> None:
+        if self._events:
+            self._events.append({"t": round(self.now(), 4), "event": event, **fields})
+
+    def note(self, text: str) -> None:
+        say(text, self._quiet)
+
+    def warn(self, text: str, **details: Any) -> None:
+        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(text)
+            say(f"warning: {text}")
+            self.log("warning", text=text, **details)
+
+    def notice(self, notice: Notice) -> None:
+        self.warn(f'stage "{notice.stage}": {notice.text}', stage=notice.stage, traceback=notice.traceback)
+
+    def begin(self, index: int, name: str, identity: str) -> bool:
+        """Whether an input has to be done. If not, its recorded outcome is delivered."""
+        entry = self._ledger.find(identity) if self._ledger and identity else None
+        limit = self._graph.scope_limit
+        if entry and (entry.status == "done" or (limit is not None and limit <= (entry.time_limit or 0))):
+            try:
+                values = tuple(plain.decode(entry.values))
+            except plain.NotPlainError as error:
+                self.warn(f"some inputs are done again, because {error}")
+            else:
+                self._counts["resumed"] += 1
+                status: Any = entry.status
+                recorded = {"values": values, "stage": entry.stage, "seconds": entry.seconds}
+                self._deliver(Outcome(index=index, name=name, status=status, resumed=True, **recorded))  # type: ignore[arg-type]
+                return False
+        self._open[index] = name, identity
+        return True
+
+    def resolve(self, resolved: Resolved) -> None:
+        name, identity = (resolved.stage or "", "") if resolved.index is None else self._open.pop(resolved.index)
+        fault = resolved.fault
+        outcome = Outcome(
+            index=resolved.index,
+            name=name,
+            status=resolved.status,
+            values=() if fault else tuple(packed.unpack(writable=True) for packed in resolved.values),
+            error=fault.message if fault else None,
+            traceback=fault.traceback if fault else None,
+            stage=resolved.stage,
+            seconds=resolved.seconds,
+        )
+        if fault:
+            self.log("failure", input=name, stage=resolved.stage, error=fault.message, traceback=fault.traceback)
+            if not self._on_result:
+                self.warn(f"{name} failed: {fault.message}")
+        elif identity and resolved.status != "dropped" and not resolved.cut_short:
+            self._enter_ledger(identity, outcome, resolved.files)
+        self._deliver(outcome)
+
+    def _enter_ledger(self, identity: str, outcome: Outcome, files: Mapping[str, str]) -> None:
+        assert self._ledger
+        try:
+            values = plain.encode(list(outcome.values))
+        except (plain.NotPlainError, RecursionError) as error:
+            self.warn(f"a resumed run will do some inputs again, because {error}")
+            return
+        limit = self._graph.scope_limit
+        self._ledger.add(Entry(identity, outcome.status, values, dict(files), outcome.stage, outcome.seconds, limit))
+
+    def _deliver(self, outcome: Outcome) -> None:
+        self._counts[outcome.status] += 1
+        if outcome.status == "failed" or not self._on_result:
+            self._outcomes.append(outcome)
+        if self._on_result:
+            self._on_result(outcome)
+
+    def write(self, contents: Mapping[str, bytes]) -> None:
+        for name, data in contents.items():
+            if self._folder:
+                self._folder.write(name, data)
+            else:
+                self.warn("the stages' files are not kept, because the run has no `out` folder")
+
+    def hear(self, report: Report) -> None:
+        """Record what a worker says, before the scheduler acts on it."""
+        event = report.event
+        stage, replica = event.replica.stage, event.replica.number
+        if report.printed:
+            say(report.printed.rstrip("\n"), self._quiet)
+        for text in report.warnings:
+            self.warn(text, stage=stage)
+        for figures in report.figures:
+            self._figures |= figures
+            self.log("figures", stage=stage, replica=replica, figures=figures)
+        if isinstance(event, Returned):
+            self.log("call", stage=stage, replica=replica, items=len(event.results), seconds=round(event.seconds, 6))
+        else:
+            self.log("ready" if isinstance(event, Ready) else "lost", stage=stage, replica=replica)
+        if report.state is not None:
+            self.states[stage] = report.state
+            if self._folder:
+                self._folder.save_state(stage, report.state)
+            self.write(report.state_files)
+
+    def tick(self, stages: Callable[[], dict[str, dict[str, Any]]]) -> None:
+        now = self.now()
+        is_due = now - self._synced >= _SYNC_SECONDS
+        if self._ledger and self._events:
+            self._ledger.flush(durably=is_due)
+            if is_due:
+                self.log("queues", items={name: stage["queued"] for name, stage in stages().items()})
+                self._events.flush()
+        self._synced = now if is_due else self._synced
+        if now - self._shown >= _PROGRESS_SECONDS:
+            self._shown = now
+            self.note(progress_line(now, stages(), self._figures))
+
+    def finish(self, end: Finish, stages: dict[str, dict[str, Any]], cut_short: bool) -> Run:
+        """`cut_short` says that the run ended with inputs left."""
+        status: RunStatus = "done"
+        if end.ending == "interrupted":
+            status = "interrupted"
+        elif end.ending == "failed" or (self._counts["failed"] and not self._counts["done"] + self._counts["timeout"]):
+            status = "failed"
+        elif self._counts["failed"] or (cut_short and end.ending == "timeout"):
+            status = "partial"
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "pipeline": self._graph.name,
+            "status": status,
+            "wall_seconds": round(self.now(), 3),
+            "outcomes": dict(self._counts),
+            "stages": stages,
+        }
+        if end.fault:
+            summary["error"] = end.fault.message
+            self.log("failure", input=None, stage=end.stage, error=end.fault.message, traceback=end.fault.traceback)
+        self.log("end", status=status)
+        if self._folder:
+            self._folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        self._outcomes.sort(key=lambda outcome: (outcome.index is None, outcome.index or 0))
+        path = self._folder.path if self._folder else None
+        return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path)
+
+    def close(self) -> None:
+        if self._ledger and self._events:
+            try:
+                self._ledger.close()
+            finally:
+                self._events.close()

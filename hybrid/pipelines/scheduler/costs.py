@@ -1,0 +1,54 @@
+"""What a stage's calls have cost so far, and the batch size that follows from it."""
+
+from dataclasses import dataclass
+
+# A call costs the driver and Ray about a millisecond, so one of 30 ms loses 3% and still reacts quickly.
+_CALL_SECONDS = 0.03
+_CALL_BYTES = 8 << 20
+_LARGEST_BATCH = 1024
+_GROWTH = 8
+
+
+def _blend(old: float, new: float) -> float:
+    return (old + new) / 2
+
+
+@dataclass
+class Costs:
+    calls: int = 0
+    call_seconds: float = 0.0
+    item_seconds: float = 0.0
+    items_out: float = 1.0
+    """Per input, and never below 1, since a filter may start to let everything through."""
+    bytes_out: float = 0.0
+    batch: int = 1
+    _bytes_in: float = 0.0
+    _largest: int = 0
+    _warm_calls: int = 0
+    _cold_seconds: float = 0.0
+    _cold_items: int = 0
+
+    @property
+    def warm_up(self) -> float:
+        """What a replica pays for meeting a key for the first time."""
+        return max(0.0, self._cold_seconds - self._cold_items * self.item_seconds)
+
+    def observe(self, items: int, seconds: float, bytes_in: int, items_out: int, bytes_out: int, cold: bool) -> None:
+        each = seconds / items
+        if cold:
+            self._cold_seconds, self._cold_items = seconds, items
+        if not self._warm_calls or (not cold and each < self.item_seconds / 4):
+            # Early calls pay for imports and compiles, and are soon forgotten.
+            self.item_seconds, self.call_seconds = each, seconds
+        elif not cold:
+            self.item_seconds, self.call_seconds = _blend(self.item_seconds, each), _blend(self.call_seconds, seconds)
+        self.calls += 1
+        self._warm_calls += not cold
+        # Sizes rise at once and fall slowly, since room that is not kept cannot be had later.
+        self.items_out = max(1.0, items_out / items, _blend(self.items_out, items_out / items))
+        self.bytes_out = max(bytes_out / items, _blend(self.bytes_out, bytes_out / items))
+        self._bytes_in = max(bytes_in / items, _blend(self._bytes_in, bytes_in / items))
+        self._largest = max(self._largest, items)
+        by_time = round(_CALL_SECONDS / max(self.item_seconds, 1e-9))
+        by_size = int(_CALL_BYTES / max(self.bytes_out, self._bytes_in, 1))
+        self.batch = max(1, min(by_time, by_size, _GROWTH * self._largest, _LARGEST_BATCH))

@@ -1,0 +1,109 @@
+"""Loading a user's `FILE.py:NAME`, and getting the modules beside that file to the workers."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from hybrid.cluster.frameworks import cache_folder
+from hybrid.errors import UsageError
+from hybrid.runs.files import write_atomically
+
+_MOST_BYTES = 32 << 20
+_folders: list[Path] = []
+
+
+def load(target: str) -> Any:
+    """The object that `FILE.py:NAME` names. Later runs send the modules beside the file to their workers."""
+    file, colon, name = target.rpartition(":")
+    if not colon or not name.isidentifier():
+        raise UsageError(f"{target}: expected FILE.py:NAME")
+    path = Path(file).expanduser().resolve()
+    if path.suffix != ".py" or not path.is_file():
+        raise UsageError(f"{file}: no such Python file")
+    if path.parent not in _folders:
+        _folders.append(path.parent)
+        # Last, so that a neighbour called random.py does not replace the library's.
+        sys.path.append(str(path.parent))
+    module = _import(path, file)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise UsageError(f'{file} has no "{name}"; it defines {", ".join(own) or "nothing"}')
+    return getattr(module, name)
+
+
+def _import(path: Path, shown: str) -> Any:
+    importlib.invalidate_caches()
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
+    is_importable = found is not None and found.origin == str(path)
+    name = path.stem if is_importable else "hybrid_user_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise UsageError(f"{shown}, line {line}: {type(error).__name__}: {error}") from error
+    if not is_importable:
+        cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker needs so that imports and relative paths mean what they do in the driver."""
+
+    folder: str
+    path: list[str]
+    sources: dict[str, dict[str, bytes]]
+    """For each folder that `load` has used, its modules by relative path."""
+
+    @classmethod
+    def here(cls, with_sources: bool) -> "Surroundings":
+        """Sources are needed only by workers that may be on another machine."""
+        sources = {str(folder): _sources(folder) for folder in _folders if with_sources and folder.is_dir()}
+        return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
+
+    def enter(self) -> None:
+        if Path(self.folder).is_dir():
+            os.chdir(self.folder)
+        copies = {folder: _copy(Path(folder), files) for folder, files in self.sources.items()}
+        path = [copies.get(entry, entry) for entry in self.path]
+        # Ray adds folders of its own choosing at the front, where they could hide the driver's modules.
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    files = list(folder.glob("*.py"))
+    for name, module in list(sys.modules.items()):
+        # A package may have no __init__.py, and then only an import shows that it is one.
+        if "." not in name and str(folder / name) in vars(module).get("__path__", ()):
+            files += (folder / name).rglob("*.py")
+    for marker in folder.glob("*/__init__.py"):
+        files += marker.parent.rglob("*.py")
+    sizes = {file: file.stat().st_size for file in files if file.is_file()}
+    if sum(sizes.values()) > _MOST_BYTES:
+        raise UsageError(f"{folder} holds over {_MOST_BYTES >> 20} MiB of Python: move the pipeline to its own folder")
+    return {str(file.relative_to(folder)): file.read_bytes() for file in sizes}
+
+
+def _copy(folder: Path, files: dict[str, bytes]) -> str:
+    """The folder itself if this node has it as the driver does, or else a copy in the cache."""
+    if all((folder / name).is_file() and (folder / name).read_bytes() == data for name, data in files.items()):
+        return str(folder)
+    copy = cache_folder("code") / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]
+    for name, data in files.items():
+        if not (copy / name).exists():
+            write_atomically(copy / name, data)
+    return str(copy)

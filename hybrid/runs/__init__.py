@@ -1,0 +1,1 @@
+"""The run folder: configuration, ledger, event log, summary and progress."""

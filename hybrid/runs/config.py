@@ -1,0 +1,176 @@
+"""One typed config per pipeline. Flags, Python keywords and YAML all pass through `build_config`."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from hybrid.errors import UsageError
+
+T = TypeVar("T")
+Positional = Annotated[T, "positional"]
+"""Marks a field that the command line takes without a flag."""
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """What every run takes."""
+
+    out: Path | None = None
+    """The run folder. The same command with the same folder resumes."""
+    seed: int = 0
+    """Seed for every random choice."""
+    cpus: int | None = None
+    """Cores to use; all by default."""
+    gpus: int | None = None
+    """GPUs to use; all by default. With 0, accelerator stages run on CPU cores."""
+    address: str | None = None
+    """A running Ray cluster, as HOST:PORT or auto. By default a private Ray is started."""
+    executor: Literal["ray", "inline"] = "ray"
+    """inline runs one stage at a time in this process, without Ray."""
+    quiet: bool = False
+    """Print no progress."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("cpus", 1), ("gpus", 0), ("seed", 0)):
+            value = getattr(self, name)
+            if value is not None and value < least:
+                raise UsageError(f"--{name} {value}: must be at least {least}")
+        if self.seed >= 2**32:
+            raise UsageError(f"--seed {self.seed}: must be below 2^32")
+        if self.address and self.executor == "inline":
+            raise UsageError("--address needs Ray: leave out --executor inline")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A config field as flags and files see it."""
+
+    name: str
+    kind: Any
+    """The type of one value, without its `| None` or its `tuple[…]`."""
+    container: type | None
+    optional: bool
+    positional: bool
+    default: Any
+    """`dataclasses.MISSING` if the field is required."""
+
+    @property
+    def flag(self) -> str:
+        return self.name.upper() if self.positional else "--" + self.name.replace("_", "-")
+
+    @property
+    def takes_commas(self) -> bool:
+        """Paths and free text may hold commas of their own."""
+        return self.container is not None and self.kind not in (str, Path)
+
+    def convert(self, value: Any, place: str) -> Any:
+        if value is None and self.optional:
+            return None
+        if self.container is None:
+            return _convert(self.kind, value, place)
+        values = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+        if self.takes_commas:
+            values = [part for one in values for part in (_split(one) if isinstance(one, str) else [one])]
+        return self.container(_convert(self.kind, one, place) for one in values)
+
+
+def _split(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _is_union(kind: Any) -> bool:
+    return typing.get_origin(kind) in (typing.Union, types.UnionType)
+
+
+def config_fields(config_type: type) -> dict[str, Field]:
+    hints = typing.get_type_hints(config_type, include_extras=True)
+    fields = {}
+    for field in dataclasses.fields(config_type):
+        if not field.init:
+            continue
+        kind, positional, optional, container = hints[field.name], False, False, None
+        if typing.get_origin(kind) is Annotated:
+            kind, *marks = typing.get_args(kind)
+            positional = "positional" in marks
+        if _is_union(kind) and type(None) in typing.get_args(kind):
+            optional = True
+            kind = typing.Union[tuple(one for one in typing.get_args(kind) if one is not type(None))]  # noqa: UP007
+        if typing.get_origin(kind) in (tuple, list):
+            container, kind = typing.get_origin(kind), typing.get_args(kind)[0]
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        fields[field.name] = Field(field.name, kind, container, optional, positional, default)
+    return fields
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(kind)))
+    if _is_union(kind):
+        return " or ".join(map(_describe, typing.get_args(kind)))
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+    if kind not in names:
+        raise UsageError(f"a config field cannot have the type {kind}: use str, int, float, bool, Path or Literal")
+    return names[kind]
+
+
+def _whole_number(value: Any) -> int:
+    try:
+        return int(value) if isinstance(value, str | numbers.Integral) else _exactly(value)
+    except ValueError:
+        return _exactly(float(value))  # People write a million steps as 1e6.
+
+
+def _exactly(value: float) -> int:
+    if value != int(value):
+        raise ValueError(value)
+    return int(value)
+
+
+def _convert(kind: Any, value: Any, place: str) -> Any:
+    expected = _describe(kind)
+    for option in typing.get_args(kind) if _is_union(kind) else [kind]:
+        try:
+            if typing.get_origin(option) is Literal:
+                return {str(choice): choice for choice in typing.get_args(option)}[str(value)]
+            if option is bool:
+                return _TRUTH[str(value).lower()]
+            if isinstance(value, bool):
+                continue
+            if option is int:
+                return _whole_number(value)
+            if option is float and not math.isnan(float(value)):
+                return float(value)
+            if option is str and isinstance(value, str | os.PathLike):
+                return os.fspath(value)
+            if option is Path and os.fspath(value) and "\0" not in os.fspath(value):
+                return Path(value).expanduser()
+        except (KeyError, ValueError, TypeError, OverflowError, RuntimeError):
+            continue
+    raise UsageError(f"{place}: {value!r} is not {expected}")
+
+
+def unknown_setting(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f'there is no setting "{name}"' + (f'; did you mean "{close[0]}"?' if close else "")
+
+
+def build_config(config_type: type[T], values: Mapping[str, Any]) -> T:
+    """A config from loosely typed values: "4" becomes 4, and a lone "db.fasta" a tuple of one path."""
+    fields = config_fields(config_type)
+    for name in values:
+        if name not in fields:
+            raise UsageError(unknown_setting(name, fields))
+    for field in fields.values():
+        if field.default is dataclasses.MISSING and field.name not in values:
+            raise UsageError(f"{field.flag} is required")
+    return config_type(**{name: fields[name].convert(value, fields[name].flag) for name, value in values.items()})

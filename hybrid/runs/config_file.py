@@ -1,0 +1,82 @@
+"""Configs as YAML. The copy in a run folder is itself valid for `--config`."""
+
+import codecs
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hybrid.errors import UsageError
+from hybrid.runs.config import config_fields, unknown_setting
+
+_MOST_BYTES = 16 << 20
+
+
+def config_text(config: Any) -> str:
+    values = {name: _simple(getattr(config, name)) for name in config_fields(type(config))}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _simple(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_simple(one) for one in value]
+    if dataclasses.is_dataclass(value) or not isinstance(value, int | float | None):
+        return str(value)
+    return value
+
+
+def read_config(path: Path, config_type: type) -> dict[str, Any]:
+    """The settings in a file, converted to their fields' types."""
+    try:
+        # Nodes keep their line and their text as typed, so that "no" and "010" mean what the field's type says.
+        root = yaml.compose(_read_text(path), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    if root is None or _is_null(root):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f'{path}, line {root.start_mark.line + 1}: expected lines of "setting: value"')
+    fields = config_fields(config_type)
+    values = {}
+    for key, node in root.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        name = str(_scalar(key, place)).replace("-", "_")
+        if name not in fields:
+            raise UsageError(f"{place}: {unknown_setting(name, fields)}")
+        if name in values:
+            raise UsageError(f'{place}: "{name}" is set twice')
+        is_list = isinstance(node, yaml.SequenceNode)
+        value = [_scalar(one, place) for one in node.value] if is_list else _scalar(node, place)
+        values[name] = fields[name].convert(value, f"{place}: {name}")
+    return values
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _scalar(node: yaml.Node, place: str) -> str | None:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UsageError(f"{place}: a setting takes one value or a list of values, not nested ones")
+    if node.tag.endswith(":float"):
+        return str(node.value).lower().replace(".inf", "inf")
+    return None if _is_null(node) else str(node.value)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    if len(data) > _MOST_BYTES:
+        raise UsageError(f"{path}: a config file may have at most {_MOST_BYTES >> 20} MiB")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None

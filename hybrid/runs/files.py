@@ -1,0 +1,77 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import HybridError
+
+PARTIAL_PREFIX = ".hybrid-partial-"
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HybridError(f"cannot write {path}: {error.strerror}; mend that and run the same command again") from None
+
+
+def as_bytes(data: bytes | str) -> bytes:
+    # A file name that is not UTF-8 reaches Python with surrogates in it.
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def write_atomically(path: Path, data: bytes | str) -> None:
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(as_bytes(data))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class JsonLines:
+    """A file that only grows, by whole lines. A last line that a crash cut short is removed on opening."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._waiting: list[bytes] = []
+        with _writing(path):
+            self._file = path.open("a+b", buffering=0)
+            self._size = self._end_of_last_line()
+            self._file.truncate(self._size)
+
+    def _end_of_last_line(self) -> int:
+        end = self._file.seek(0, os.SEEK_END)
+        while end > 0:
+            start = max(0, end - 65536)
+            last = os.pread(self._file.fileno(), end - start, start).rfind(b"\n")
+            if last >= 0:
+                return start + last + 1
+            end = start
+        return 0
+
+    def append(self, record: dict[str, Any]) -> None:
+        self._waiting.append(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+
+    def flush(self, durably: bool = False) -> None:
+        """Hand the lines to the system, where they survive this process. `durably` survives the machine too."""
+        data, self._waiting = b"".join(self._waiting), []
+        with _writing(self.path):
+            while data:
+                data = data[self._file.write(data) :]
+            if durably:
+                os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with self._file:
+            self.flush(durably=True)

@@ -1,0 +1,142 @@
+"""The run folder: who may open it, and what may be written in it."""
+
+import errno
+import fcntl
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from hybrid.errors import UsageError
+from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
+from hybrid.runs.plain import untagged
+
+FORMAT_VERSION = 1
+_MARKER, _LOCK = "run.json", ".lock"
+_RESERVED = {_MARKER, _LOCK, "config.yaml", "events.jsonl", "ledger.jsonl", "summary.json", "report.html", "state"}
+# File managers and notebooks leave these in any folder that they show.
+_HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+
+
+def default_folder(pipeline: str) -> Path:
+    """A new `runs/PIPELINE-TIMESTAMP`, which is free even when two runs start in the same second."""
+    stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
+    path, count = Path("runs", stem), 1
+    while path.exists():
+        count += 1
+        path = Path("runs", f"{stem}-{count}")
+    return path
+
+
+def check_artifact_name(name: str) -> None:
+    parts = PurePosixPath(name).parts
+    if not parts or name.startswith("/") or ".." in parts or "\0" in name:
+        raise ValueError(f"the artifact {name!r} must be a relative path inside the run folder")
+    if parts[0].casefold() in _RESERVED:
+        raise ValueError(f"the artifact {name!r} would replace the run folder's own {parts[0]}")
+    if any(len(os.fsencode(part)) > 255 for part in parts):
+        raise ValueError(f"the artifact {name!r} has a name of more than 255 bytes")
+
+
+def _state_path(folder: Path, stage: str) -> Path:
+    return folder / "state" / f"{stage}.bin"
+
+
+def saved_state(folder: Path, stage: str) -> bytes | None:
+    """What a stage last saved in a run folder. The run may be live."""
+    path = _state_path(folder, stage)
+    return path.read_bytes() if path.is_file() else None
+
+
+class RunFolder:
+    """An open run folder. It is locked until `close`, or until the process ends."""
+
+    def __init__(self, path: Path, lock: int) -> None:
+        self.path = path
+        self._lock = lock
+
+    @classmethod
+    def open(cls, path: Path, pipeline: str, config: Any = None, identity: Mapping[str, Any] | None = None) -> Self:
+        """Create a folder, or reopen one of the same pipeline and `identity`. Any other is refused untouched."""
+        path = Path(path)
+        marker = {"format_version": FORMAT_VERSION, "pipeline": pipeline, "identity": dict(identity or {})}
+        marker = json.loads(json.dumps(marker, default=untagged))
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            _check(path, marker)
+            folder = cls(path, _lock(path))
+        except FileExistsError:
+            raise UsageError(f"--out {path}: this is a file; name a folder") from None
+        except OSError as error:
+            raise UsageError(f"--out {path}: {error.strerror}") from None
+        try:
+            _check(path, marker)  # Another run may have come and gone before the lock was ours.
+            for partial in path.rglob(f"{PARTIAL_PREFIX}*"):
+                partial.unlink()
+            folder.write(_MARKER, json.dumps(marker, indent=2) + "\n")
+            if config is not None:
+                from hybrid.runs.config_file import config_text
+
+                folder.write("config.yaml", config_text(config))
+        except BaseException:
+            folder.close()
+            raise
+        return folder
+
+    def write(self, name: str, data: bytes | str) -> Path:
+        write_atomically(self.path / name, data)
+        return self.path / name
+
+    def state(self, stage: str) -> bytes | None:
+        return saved_state(self.path, stage)
+
+    def save_state(self, stage: str, state: bytes) -> None:
+        write_atomically(_state_path(self.path, stage), state)
+
+    def close(self) -> None:
+        if self._lock >= 0:
+            os.close(self._lock)
+            self._lock = -1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _lock(path: Path) -> int:
+    lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems have no locks. Running unlocked is better than not running.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            os.close(lock)
+            raise UsageError(f"--out {path}: another run is using this folder; wait, or choose another") from None
+    return lock
+
+
+def _check(path: Path, wanted: dict[str, Any]) -> None:
+    def refuse(reason: str) -> UsageError:
+        return UsageError(f"--out {path}: {reason}; choose another folder")
+
+    if not (path / _MARKER).exists():
+        names = (one.name for one in path.iterdir())
+        if foreign := sorted(name for name in names if name not in _HARMLESS and not name.startswith(PARTIAL_PREFIX)):
+            raise refuse(f"it holds files that are not a run's, such as {foreign[0]}")
+        return
+    try:
+        found = json.loads((path / _MARKER).read_bytes())
+        version, pipeline, identity = int(found["format_version"]), found["pipeline"], dict(found["identity"])
+    except (ValueError, TypeError, KeyError):
+        raise refuse(f"its {_MARKER} is not a run's") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(f"--out {path}: it has format {version}, from a later release; upgrade hybrid")
+    if pipeline != wanted["pipeline"]:
+        raise refuse(f"it holds a run of {pipeline}, not {wanted['pipeline']}")
+    for name, value in wanted["identity"].items():
+        if identity.get(name, value) != value:
+            raise refuse(f"it holds a run with {name} {identity[name]}, not {value}")

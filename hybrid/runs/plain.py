@@ -1,0 +1,126 @@
+"""Python values as JSON and back, with their types, and without running any code on the way back.
+
+A JSON object whose only key starts with "$" is a tagged value. A dict that would look like one is stored as pairs.
+"""
+
+import base64
+import dataclasses
+import enum
+import io
+import sys
+from pathlib import Path, PurePath
+from typing import Any
+
+_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+class NotPlainError(TypeError):
+    pass
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _is_numpy(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return {"$enum": [_name(type(value)), value.name]}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return [encode(one) for one in value]
+    if isinstance(value, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: encode(one) for key, one in value.items()}
+        return {"$dict": [[encode(key), encode(one)] for key, one in value.items()]}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {"$record": [_name(type(value)), fields]}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return {"$record": [_name(type(value)), encode(value._asdict())]}
+    for tag, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return {tag: [encode(one) for one in value]}
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, PurePath):
+        return {"$path": str(value)}
+    if isinstance(value, complex):
+        return {"$complex": [value.real, value.imag]}
+    if _is_numpy(value) and not value.dtype.hasobject:
+        numpy, file = sys.modules["numpy"], io.BytesIO()
+        numpy.save(file, value, allow_pickle=False)
+        return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": base64.b64encode(file.getvalue()).decode()}
+    raise NotPlainError(f"a {type(value).__name__} cannot be kept in the ledger: return plain data, or Artifacts")
+
+
+def _find(name: str) -> Any:
+    """A class among the modules that are already loaded, or None. Nothing is imported."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _record(name: str, fields: dict[str, Any]) -> Any:
+    kind = _find(name)
+    if kind and issubclass(kind, tuple) and tuple(fields) == getattr(kind, "_fields", None):
+        return tuple.__new__(kind, fields.values())
+    if hasattr(kind, "__dataclass_fields__") and set(fields) == {field.name for field in dataclasses.fields(kind)}:
+        record = object.__new__(kind)
+        for field, value in fields.items():
+            object.__setattr__(record, field, value)
+        return record
+    raise NotPlainError(f"{name} is not loaded, or no longer has the fields {', '.join(fields)}")
+
+
+def decode(data: Any) -> Any:
+    """The value that was encoded. Raises NotPlainError if one of its classes is gone or has changed."""
+    if isinstance(data, list):
+        return [decode(one) for one in data]
+    if not isinstance(data, dict):
+        return data
+    tag = next(iter(data), "")
+    if not tag.startswith("$"):
+        return {key: decode(one) for key, one in data.items()}
+    body = data[tag]
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](decode(body))
+    match tag:
+        case "$dict":
+            return dict(decode(body))
+        case "$record":
+            return _record(body[0], decode(body[1]))
+        case "$enum" if body[1] in (members := getattr(_find(body[0]), "__members__", {})):
+            return members[body[1]]
+        case "$bytes":
+            return base64.b64decode(body)
+        case "$path":
+            return Path(body)
+        case "$complex":
+            return complex(*body)
+        case "$array" | "$scalar":
+            import numpy
+
+            array = numpy.load(io.BytesIO(base64.b64decode(body)), allow_pickle=False)
+            return array if tag == "$array" else array[()]
+    raise NotPlainError(f"cannot read a value tagged {tag}")
+
+
+def untagged(value: Any) -> Any:
+    """A `default` for `json.dumps`, for output that people and other programs read."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if _is_numpy(value):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return str(value)
