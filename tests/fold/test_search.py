@@ -1,0 +1,135 @@
+import gzip
+import io
+import random
+import tracemalloc
+
+import numpy as np
+import pyhmmer
+import pytest
+from pyhmmer import easel
+
+from hybrid.errors import UsageError
+from hybrid.fold import database
+from hybrid.fold.alignment import Alignment, align
+from hybrid.fold.coevolution import RESIDUES, SHRINKAGE, coupling_scores
+from hybrid.fold.database import Shard, plan_shards, read_chunks
+from hybrid.fold.search import search
+
+UBIQUITIN = "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG"
+
+
+def fasta(records):
+    return "".join(f">{header}\n{residues}\n" for header, residues in records)
+
+
+@pytest.fixture(scope="module")
+def records():
+    """Ubiquitin from nearly intact to unrecognisable, with insertions, deletions and tandem repeats, among noise."""
+    rng = random.Random(0)
+
+    def mutant(rate):
+        return "".join(
+            "".join(rng.choices(RESIDUES, k=rng.choice([0, *[1] * 14, 3]))) if rng.random() < rate else letter
+            for letter in UBIQUITIN
+        )
+
+    sequences = [mutant(rate) for rate in np.linspace(0.05, 0.9, 150)]
+    sequences += [mutant(0.3) + mutant(rate) for rate in np.linspace(0.3, 0.9, 20)]
+    sequences += ["".join(rng.choices(RESIDUES, k=100)) for _ in range(1000)]
+    rng.shuffle(sequences)
+    return [(f"s{number} some protein", sequence) for number, sequence in enumerate(sequences)]
+
+
+def test_the_alignment_is_jackhmmers(records):
+    amino = easel.Alphabet.amino()
+    query, *targets = (
+        easel.TextSequence(name=header.split()[0], sequence=residues).digitize(amino)
+        for header, residues in [("query", UBIQUITIN), *records]
+    )
+    thresholds = {"F1": 5e-4, "F2": 5e-5, "F3": 5e-7, "E": 1e-4, "incE": 1e-4}
+    (result,) = pyhmmer.jackhmmer([query], targets, max_iterations=1, cpus=1, **thresholds)
+    written = io.BytesIO()
+    result.msa.write(written, "a2m")
+    expected = [record.split("\n") for record in written.getvalue().decode().split(">")[2:]]
+
+    alignment = align(UBIQUITIN, search([UBIQUITIN], [records]))
+    found = {header.split()[0]: row for header, row in zip(alignment.headers, alignment.rows, strict=True)}
+    assert found == {lines[0].split()[0]: "".join(lines[1:]) for lines in expected}
+    assert 100 < len(found) < 190
+
+
+def test_files_shards_and_chunks_give_the_alignment_of_the_whole(records, tmp_path, monkeypatch):
+    (tmp_path / "a.fasta").write_text(fasta(records[:900]))
+    (tmp_path / "b.gz").write_bytes(gzip.compress(fasta(records[900:]).encode()))
+    monkeypatch.setattr(database, "SHARD_BYTES", 40_000)
+    shards = plan_shards([tmp_path / "a.fasta", tmp_path / "b.gz", tmp_path / "a.fasta"])
+    assert len(shards) == 4
+    parts = [search(["GYDPETGTWG", UBIQUITIN], read_chunks(shard, characters=3000))[1] for shard in shards]
+    assert sum(part.searched for part in parts) == len(records)
+    assert align(UBIQUITIN, parts) == align(UBIQUITIN, search([UBIQUITIN], [records]))
+
+
+def test_odd_queries_are_searched_as_protein(records):
+    like_dna = "ACGTTGCACCGTAGCTAGGCTTACGATCGGATCCATGCAGT"
+    found = search(["M", "X" * 30, like_dna], [[*records, ("self", like_dna)]])
+    assert [[hit.header for hit in one.hits] for one in found] == [[], [], ["self"]]
+
+
+def test_memory_does_not_follow_the_size_of_the_database(records, tmp_path):
+    peaks = []
+    for copies in (2, 40):
+        (tmp_path / "db.fasta").write_text(fasta(records) * copies)
+        tracemalloc.start()
+        count = sum(map(len, read_chunks(Shard(tmp_path / "db.fasta"), characters=20_000)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert count == copies * len(records)
+    assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_a_database_may_be_wrapped_aligned_commented_and_saved_on_windows(tmp_path):
+    (tmp_path / "db").write_text(
+        "\ufeff# v2\r\n>a x\r\nMQ-IF\r\n;note\r\nVK*\r\n\r\n>empty\r\n\ufeff>b\r\nGY DP", newline=""
+    )
+    assert list(sum(read_chunks(Shard(tmp_path / "db")), [])) == [("a x", "MQIFVK"), ("b", "GYDP")]  # noqa: RUF017
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "holds no sequence"),
+        ("id,sequence\n", "is not FASTA"),
+        (">a\nMQIF\n>b\nMQIF\nVK7L\n>c\nMQIF\n", "line 5: '7' is not an amino acid"),
+        (">a\n" + "M" * 100_001, "line 1: .* at most 100,000 residues"),
+    ],
+    ids=["empty", "table", "digit", "genome"],
+)
+def test_a_bad_database_is_refused_before_the_run(tmp_path, text, cause):
+    (tmp_path / "db.fasta").write_text(text)
+    with pytest.raises(UsageError, match=rf"db\.fasta.* {cause}"):
+        plan_shards([tmp_path / "db.fasta"])
+
+
+def test_a_fault_deep_in_a_database_names_its_line(records, tmp_path):
+    (tmp_path / "db.fasta").write_text(fasta([*records, ("bad", "MQ?F")]))
+    with pytest.raises(UsageError, match=f"line {2 * len(records) + 2}:"):
+        list(read_chunks(Shard(tmp_path / "db.fasta"), characters=3000))
+
+
+def test_couplings_equal_the_direct_inverse_and_find_a_planted_pair():
+    codes = np.random.default_rng(0).integers(0, 20, (300, 70))
+    codes[:, 66] = (codes[:, 3] + 7) % 20
+    query, *rows = ("".join(RESIDUES[code] for code in row) for row in codes)
+    scores = coupling_scores(Alignment(query, rows=tuple(row[:5] + "ins" + row[5:] for row in rows)))
+    assert np.unravel_index(np.triu(scores).argmax(), scores.shape) == (3, 66)
+
+    covariance = np.cov(np.eye(21)[codes].reshape(300, -1).T, bias=True)
+    precision = np.linalg.inv(covariance + SHRINKAGE / 300**0.5 * np.eye(70 * 21)).reshape(70, 21, 70, 21)
+    norms = np.linalg.norm(precision[:, :20, :, :20], axis=(1, 3)) * (1 - np.eye(70))
+    corrected = (norms - np.outer(norms.sum(0), norms.sum(0)) / norms.sum()) * (1 - np.eye(70))
+    np.testing.assert_allclose(scores, (corrected - corrected.mean()) / corrected.std(), atol=1e-2)
+
+
+def test_many_copies_of_a_few_sequences_give_no_couplings():
+    rows = tuple(UBIQUITIN[:place] + "W" + UBIQUITIN[place + 1 :] for place in range(70))
+    assert not coupling_scores(Alignment(UBIQUITIN, rows=rows)).any()
