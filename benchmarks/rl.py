@@ -1,0 +1,246 @@
+"""RL against its peers, all in one run on one machine.
+
+    python benchmarks/rl.py envs training overlap      # speed: needs an idle machine, and envpool and stable-baselines3
+    python benchmarks/rl.py learning --robots FOLDER   # return within a budget of steps
+    python benchmarks/rl.py precision                  # what bfloat16 and torch.compile gain here
+
+FOLDER holds unitree_go2/scene.xml and unitree_g1/scene.xml. Without it the robots are downloaded.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import gymnasium
+import mujoco.batch
+import numpy as np
+import onnxruntime
+import torch
+
+from hybrid.rl import RLConfig, evaluate, train
+from hybrid.rl.learning.appo import APPO
+from hybrid.rl.learning.devices import choose_device, seconds_per_gradient
+from hybrid.rl.rollout import collect
+from hybrid.rl.settings import preset_settings
+from hybrid.rl.tasks.catalogue import find_task, inspect_task
+from hybrid.rl.tasks.environments import Environments
+
+CHEETAH = "HalfCheetah-v5"
+
+
+def rate(function, steps_per_call, seconds):
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < seconds:
+        function()
+        calls += 1
+    return calls * steps_per_call / (time.perf_counter() - start)
+
+
+def median_rates(functions, steps_per_call, seconds, rounds=5):
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    table = [
+        {name: rate(one, steps_per_call, seconds / rounds) for name, one in functions.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(row[name] for row in table) for name in functions}
+
+
+def envs(_):
+    """Steps per second of 64 environments under random actions, on one thread."""
+    for name in (CHEETAH, "Ant-v5"):
+        rates = median_rates(contenders(name, 64), 64, seconds=8)
+        ratios = ", ".join(
+            f"{peer} {rates[peer]:,.0f} ({rates['hybrid'] / rates[peer]:.2f}x)" for peer in list(rates)[1:]
+        )
+        print(f"{name}: hybrid {rates['hybrid']:,.0f} steps/s; {ratios}")
+
+
+def contenders(name, count):
+    import envpool
+
+    rng = np.random.default_rng(0)
+    ours = Environments(find_task(name).open(count, rng))
+    model, substeps = ours.task.sim.model, ours.task.substeps
+    pool = envpool.make_gymnasium(name, num_envs=count, num_threads=1)
+    pool.reset()
+    datas = [mujoco.MjData(model) for _ in range(count)]
+
+    def actions():
+        return rng.uniform(-1, 1, (count, model.nu))
+
+    def raw():
+        for data, action in zip(datas, actions(), strict=True):
+            data.ctrl = action
+            mujoco.mj_step(model, data, substeps)
+
+    batch = mujoco.batch.Batch(model, count, nthread=1)
+
+    def batched():
+        batch.ctrl = actions()
+        batch.step(nstep=substeps)
+
+    return {
+        "hybrid": lambda: ours.step(actions()),
+        "mj_step": raw,
+        "mujoco.batch": batched,
+        "EnvPool": lambda: pool.step(actions()),
+    }
+
+
+def steady_rate(result):
+    """Steps per second after the first tenth of the run."""
+    first, last = result.metrics[len(result.metrics) // 10], result.metrics[-1]
+    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
+def our_rate(seconds=20, **options):
+    with tempfile.TemporaryDirectory() as out:
+        return steady_rate(train(CHEETAH, time_limit=seconds, out=out, quiet=True, gpus=0, **options))
+
+
+def peer_rate(same_settings, threads):
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    torch.set_num_threads(threads)
+    if same_settings:
+        ours = preset_settings(CHEETAH, "ppo", "cpu")
+        model = PPO(
+            "MlpPolicy",
+            VecNormalize(make_vec_env(CHEETAH, ours.envs)),
+            n_steps=ours.horizon,
+            batch_size=ours.envs * ours.horizon // ours.minibatches,
+            n_epochs=ours.epochs,
+            learning_rate=ours.learning_rate,
+            gamma=ours.gamma,
+            gae_lambda=ours.lam,
+            policy_kwargs={"net_arch": list(ours.hidden), "log_std_init": np.log(ours.initial_std)},
+            device="cpu",
+        )
+    else:
+        model = PPO("MlpPolicy", CHEETAH, device="cpu")
+    steps = model.n_steps * model.n_envs
+    model.learn(steps)
+    return rate(lambda: model.learn(steps, reset_num_timesteps=False), steps, seconds=10)
+
+
+def training(_):
+    """HalfCheetah training steps per second with every core, leaving out start-up on both sides."""
+    ours = {algo: our_rate(algo=algo) for algo in ("ppo", "appo")}
+    print(", ".join(f"hybrid {algo} {value:,.0f} steps/s" for algo, value in ours.items()))
+    for label, same_settings in (("defaults", False), ("our settings", True)):
+        peer = max(peer_rate(same_settings, threads) for threads in {1, os.cpu_count()})
+        print(f"Stable-Baselines3 PPO, {label}: {peer:,.0f} steps/s ({max(ours.values()) / peer:.1f}x)")
+
+
+def overlap(_):
+    """APPO with one thread per stage, against each stage alone and against no overlap."""
+    torch.set_num_threads(1)
+    source, settings, rng = find_task(CHEETAH), preset_settings(CHEETAH, "appo", "cpu"), np.random.default_rng(0)
+    batch, learner = Environments(source.open(settings.envs, rng)), APPO(inspect_task(source)[0], settings, 0)
+
+    def rollout():
+        return collect(batch, learner.policy(), 0, settings.horizon, rng)
+
+    # Physics costs more or less as the gait changes, so the stages are timed along the same learning curve.
+    updates, seconds = 200, {"collect": [], "learn": []}
+    for _ in range(updates):
+        start = time.perf_counter()
+        fresh = rollout()
+        middle = time.perf_counter()
+        learner.update([fresh])
+        seconds["collect"].append(middle - start)
+        seconds["learn"].append(time.perf_counter() - middle)
+    steps = settings.envs * settings.horizon
+    alone = {name: steps / statistics.mean(times[updates // 10 :]) for name, times in seconds.items()}
+    options = {"algo": "appo", "collectors": 1, "steps": updates * steps, "seconds": None}
+    piped, inline = our_rate(**options), our_rate(**options, executor="inline")
+    print(f"alone: collect {alone['collect']:,.0f}, learn {alone['learn']:,.0f} steps/s; inline {inline:,.0f}")
+    print(f"APPO {piped:,.0f}: {piped / min(alone.values()):.0%} of its slowest stage, {piped / inline:.2f}x inline")
+
+
+def precision(_):
+    """Milliseconds for one minibatch's gradient on Go2-sized observations."""
+    shapes, _ = inspect_task(find_task("quadruped-walk"))
+    device = choose_device(RLConfig(task="quadruped-walk"), granted_gpu=False)
+    for hidden in ("128,64", "256,128", "512,256,128"):
+        config = RLConfig(task="quadruped-walk", hidden=tuple(map(int, hidden.split(","))))
+        learner, times = APPO(shapes, config.settings("cpu"), 0, device), {}
+        for label, mixed, compiled in (("float32", False, False), ("bfloat16", True, False), ("compiled", False, True)):
+            learner.use_mixed_precision(mixed)
+            learner.use_compiler(compiled)
+            times[label] = f"{1000 * seconds_per_gradient(learner, 30):.2f}"
+        print(f"{hidden} on {device}: {times}")
+
+
+def gymnasium_return(policy, env_id, episodes=10):
+    session, env, returns = onnxruntime.InferenceSession(policy), gymnasium.make(env_id), []
+    for seed in range(episodes):
+        obs, total, done = env.reset(seed=seed)[0], 0.0, False
+        while not done:
+            (action,) = session.run(["action"], {"obs": obs[None].astype(np.float32)})[0]
+            obs, reward, terminated, truncated, _ = env.step(action)
+            total, done = total + reward, terminated or truncated
+        returns.append(total)
+    return statistics.mean(returns)
+
+
+# Task, algorithm, seed, the budget of steps, and the training return at which a run may stop early.
+GYMNASIUM_RUNS = [
+    *((CHEETAH, algo, seed, 3_000_000, 4800) for algo in ("ppo", "appo") for seed in range(3)),
+    ("Hopper-v5", "ppo", 0, 5_000_000, 2300),
+    ("Walker2d-v5", "ppo", 0, 5_000_000, 2800),
+    ("Ant-v5", "ppo", 0, 5_000_000, 2100),
+]
+# Task, robot, backend and steps.
+WALKING_RUNS = [
+    ("go2-walk", "unitree_go2", "mujoco", 3_000_000),
+    ("g1-walk", "unitree_g1", "mujoco", 1_000_000),
+    ("quadruped-walk", None, "motrix", 600_000),
+]
+
+
+def learning(arguments):
+    """Gymnasium's tasks are scored in Gymnasium's own env, from policy.onnx. A run that --out already holds is kept."""
+    for task, algo, seed, budget, target in GYMNASIUM_RUNS:
+        if arguments.only in (name := f"{task}-{algo}-{seed}"):
+            # A run ends with a whole update, which must not take it past the budget.
+            settings = preset_settings(task, algo, "cpu")
+            steps = budget - budget % (settings.envs * settings.horizon)
+            options = {"algo": algo, "seed": seed, "steps": steps, "target_return": target, "gpus": 0}
+            result = train(task, out=arguments.out / name, quiet=True, **options)
+            print(f"{name}: {gymnasium_return(result.policy.path, task):,.0f} {spent(result)}")
+    for task, robot, backend, steps in WALKING_RUNS:
+        if arguments.only in (name := f"{task}-{backend}"):
+            file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
+            for label, budget in (("-untrained", 1), ("", steps)):
+                out = arguments.out / (name + label)
+                result = train(task, robot=file, backend=backend, steps=budget, out=out, quiet=True, gpus=0)
+                score = evaluate(out, episodes=100)
+                print(
+                    f"{name}{label}: return {score.episode_return:.1f}, survival {score.survival:.0%}, "
+                    f"velocity error {score.measures['velocity_error']:.3f} m/s {spent(result)}"
+                )
+
+
+def spent(result):
+    return f"after {result.steps:,} steps and {result.metrics[-1]['seconds']:.0f} s"
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (envs, training, overlap, precision, learning)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--robots", type=Path)
+    parser.add_argument("--only", default="", help="learning: only the runs whose name holds this text")
+    parser.add_argument("--out", type=Path, default=Path("runs/rl-benchmark"), help="learning: where the runs go")
+    parsed = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for chosen in parsed.parts:
+        parts[chosen](parsed)

@@ -1,0 +1,20 @@
+"""Robot learning: physics on CPUs, and the learner on whatever accelerator there is, or none."""
+
+from hybrid.rl.config import RLConfig
+from hybrid.rl.evaluation import Evaluation, evaluate
+from hybrid.rl.exported import ExportedPolicy
+from hybrid.rl.tasks.task import ActionSpace, MujocoTask, Task, TaskSetup
+from hybrid.rl.training import Training, train
+
+__all__ = [
+    "ActionSpace",
+    "Evaluation",
+    "ExportedPolicy",
+    "MujocoTask",
+    "RLConfig",
+    "Task",
+    "TaskSetup",
+    "Training",
+    "evaluate",
+    "train",
+]

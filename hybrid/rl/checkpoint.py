@@ -1,0 +1,64 @@
+"""The checkpoint: a safetensors file of arrays and one JSON record. Loading it runs no code."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import UsageError
+from hybrid.rl.arrays import Array
+from hybrid.rl.settings import Preset
+from hybrid.runs.folder import saved_state
+
+FORMAT_VERSION = 1
+STAGE = "learn"
+"""The engine keeps the checkpoint under the name of the stage that saves it."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    preset: Preset
+    learner: dict[str, Array]
+    columns: tuple[str, ...]
+    history: Array
+    """`metrics.csv` up to this point, [updates, columns]."""
+    recent: dict[str, list[float]]
+    """The statistics of the latest episodes."""
+
+    def rows(self) -> list[dict[str, float]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.history.tolist()]
+
+    def to_bytes(self) -> bytes:
+        import safetensors.numpy
+
+        record = {
+            "format_version": FORMAT_VERSION,
+            "preset": self.preset,
+            "columns": self.columns,
+            "recent": self.recent,
+        }
+        arrays = {f"learner/{name}": array for name, array in self.learner.items()}
+        arrays |= {"history": self.history, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
+        return safetensors.numpy.save(arrays)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, place: str = "the checkpoint") -> "Checkpoint":
+        import safetensors.numpy
+
+        try:
+            arrays = safetensors.numpy.load(data)
+            record: dict[str, Any] = json.loads(arrays.pop("record").tobytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{place} has format {record['format_version']}, from a later release; upgrade hybrid")
+            history = arrays.pop("history")
+            learner = {name.removeprefix("learner/"): array for name, array in arrays.items()}
+            return cls(record["preset"], learner, tuple(record["columns"]), history, record["recent"])
+        except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+            raise UsageError(f"{place} is damaged ({error}); put back a copy, or choose another --out") from error
+
+
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    data = saved_state(folder, STAGE)
+    return None if data is None else Checkpoint.from_bytes(data, f"the checkpoint in {folder}")

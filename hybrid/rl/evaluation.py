@@ -1,0 +1,99 @@
+"""`evaluate`: how good an exported policy is, with no exploration noise."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.errors import UsageError
+from hybrid.rl.exported import ExportedPolicy
+from hybrid.rl.physics import Backend
+from hybrid.rl.tasks.catalogue import find_task, inspect_task
+from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.task import Task
+from hybrid.runs.config import Positional, build_config
+
+_MOST_EPISODES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    run: Positional[Path]
+    """The folder of a `hybrid run rl`."""
+    episodes: int = 20
+    """How many episodes to run."""
+    video: Path | None = None
+    """Film an episode to this .mp4 file. No display is needed."""
+    backend: Backend | None = None
+    """The physics engine; by default the one that the policy was trained on."""
+    robot: Path | None = None
+    """An MJCF file; by default the one that the policy was trained on."""
+    task: str | None = None
+    """The task, if its file has moved or the policy is to be tried on another."""
+    seed: int = 0
+    """Seed for the episodes."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.episodes <= _MOST_EPISODES:
+            raise UsageError(f"--episodes {self.episodes}: must be from 1 to {_MOST_EPISODES:,}")
+        if self.seed < 0:
+            raise UsageError(f"--seed {self.seed}: must be at least 0")
+        if self.video and self.video.suffix.lower() != ".mp4":
+            raise UsageError(f"--video {self.video}: the name must end in .mp4")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over the episodes."""
+
+    task: str
+    episodes: int
+    episode_return: float
+    return_std: float
+    episode_length: float
+    survival: float
+    """The share of episodes that lasted to the time limit."""
+    measures: dict[str, float]
+    """The task's own figures. For walking: `velocity_error` in m/s and `turn_error` in rad/s."""
+    diverged: int
+
+
+def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options: Any) -> Evaluation:
+    """Run `policy.onnx` on the task as it was trained, randomisation included. `options` are `EvalConfig`'s fields."""
+    config = build_config(EvalConfig, {"run": run, **options})
+    policy = ExportedPolicy(config.run)
+    info = policy.info
+    robot = config.robot or (Path(info["robot"]) if info.get("robot") else None)
+    source = find_task(task or info["task"], config.backend or info["backend"], robot)
+    shapes, _ = inspect_task(source)
+    sizes, trained = (shapes.obs_size, len(shapes.actions.low)), (info["observation_size"], info["action_size"])
+    if sizes != trained:
+        raise UsageError(f"{source.name} has (observations, actions) of {sizes}, but {policy.path} has {trained}")
+    if config.video:
+        from hybrid.rl.video import film
+
+        film(source, policy, config.seed, config.video)
+
+    envs = Environments(source.open(config.episodes, np.random.default_rng(config.seed)))
+    # Each environment's first episode counts, and no other: short episodes would otherwise count most often.
+    first: dict[int, dict[str, float]] = {}
+    while len(first) < config.episodes:
+        envs.step(policy(envs.obs[:, : envs.obs_size]))
+        ended = envs.take_episodes()
+        for position, env in enumerate(ended.get("env", ())):
+            first.setdefault(int(env), {name: float(values[position]) for name, values in ended.items()})
+
+    def column(name: str) -> list[float]:
+        return [episode[name] for episode in first.values()]
+
+    return Evaluation(
+        task=source.name,
+        episodes=config.episodes,
+        episode_return=float(np.mean(column("episode_return"))),
+        return_std=float(np.std(column("episode_return"))),
+        episode_length=float(np.mean(column("episode_length"))),
+        survival=float(np.mean(column("survival"))),
+        measures={name: float(np.mean(column(name))) for name in shapes.measures},
+        diverged=envs.diverged,
+    )

@@ -1,0 +1,1 @@
+"""The learners: rollouts in, policies out. The only part of `hybrid.rl` that imports torch."""

@@ -1,0 +1,89 @@
+"""Choosing the learner's device, and the fastest way to train on it."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from hybrid.errors import UsageError
+from hybrid.rl.config import RLConfig
+from hybrid.rl.learning.learner import Learner, Samples
+
+# A speed-up smaller than this could be noise, and does not pay for lost digits or for compiling.
+_WORTHWHILE = 1.1
+# On a CPU that has bfloat16 instructions, narrower layers are faster in float32.
+_WIDE = 256
+
+
+def choose_device(config: RLConfig, granted_gpu: bool) -> str:
+    """The torch device. `granted_gpu` says that the engine found a GPU and set it aside for the learner."""
+    usable: dict[str, Callable[[], bool]] = {
+        "cuda": torch.cuda.is_available,
+        "rocm": lambda: torch.cuda.is_available() and torch.version.hip is not None,
+        "xpu": torch.xpu.is_available,
+        "mps": torch.backends.mps.is_available,
+    }
+    if config.device == "cpu" or config.gpus == 0:
+        return "cpu"
+    wanted = list(usable) if config.device == "auto" else [config.device]
+    if found := next((name for name in wanted if usable[name]()), None):
+        # torch's ROCm build goes by CUDA's name.
+        return "cuda" if found == "rocm" else found
+    if config.device == "auto" and not granted_gpu:
+        return "cpu"
+    what = "the GPU" if config.device == "auto" else f"--device {config.device}"
+    raise UsageError(
+        f"torch {torch.__version__} cannot use {what}: install the build for it (https://pytorch.org/get-started), "
+        "or train on CPUs with --gpus 0"
+    )
+
+
+def accelerate(learner: Learner, config: RLConfig, warn: Callable[[str], None]) -> None:
+    """Switch on mixed precision and `torch.compile` as the config says, or where they are faster.
+
+    Only an accelerator is timed. On a CPU the choice is fixed, so that a seed repeats however busy the machine is.
+    """
+    timed = learner.device.type != "cpu"
+    if config.precision != "auto":
+        learner.use_mixed_precision(config.precision == "bfloat16")
+    elif timed:
+        keep_if_faster(learner, learner.use_mixed_precision)
+    else:
+        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        learner.use_mixed_precision(bool(native) and max(learner.settings.hidden) >= _WIDE)
+
+    if config.compile == "on":
+        learner.use_compiler(True)
+    elif config.compile == "auto" and timed:
+        try:
+            keep_if_faster(learner, learner.use_compiler)
+        except RuntimeError as error:  # It needs Triton and a C++ compiler, which many machines lack.
+            learner.use_compiler(False)
+            warn(f"torch.compile failed, so training goes on without it: {str(error).splitlines()[0]}")
+
+
+def keep_if_faster(learner: Learner, switch: Callable[[bool], None]) -> bool:
+    """Time a gradient with `switch` off and on, and leave it on if that is worthwhile. No weight changes."""
+    seconds = {}
+    for setting in (False, True):
+        switch(setting)
+        seconds[setting] = seconds_per_gradient(learner)
+    faster = seconds[True] * _WORTHWHILE < seconds[False]
+    switch(faster)
+    return faster
+
+
+def seconds_per_gradient(learner: Learner, repeats: int = 10) -> float:
+    """The best time for one minibatch's loss and gradient, on made-up samples."""
+    settings, shapes = learner.settings, learner.shapes
+    rows, actions = settings.envs * settings.horizon * settings.replay // settings.minibatches, len(shapes.actions.low)
+    sizes = [(shapes.critic_obs_size,), (actions,), (), (actions,), (), ()]
+    batch = Samples(*(torch.randn(rows, *size, device=learner.device) for size in sizes))
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        loss, _ = learner.objective(batch, learner.actor.log_std.detach().clone())
+        gradients = torch.autograd.grad(loss, list(learner.parameters.values()))
+        gradients[0].sum().item()  # Waits for the device.
+        times.append(time.perf_counter() - start)
+    return min(times)

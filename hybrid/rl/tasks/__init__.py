@@ -1,0 +1,1 @@
+"""Tasks: batches of environments. `catalogue.find_task` finds one by name."""

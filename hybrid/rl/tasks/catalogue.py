@@ -1,0 +1,154 @@
+"""Finds a task by its name, and checks that it keeps to the interface before any training starts."""
+
+import difflib
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.cluster.frameworks import require_extra
+from hybrid.errors import UsageError
+from hybrid.pipelines import load
+from hybrid.rl.physics import Backend
+from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
+
+_BUILT_IN = {
+    "InvertedPendulum-v5": "classic.InvertedPendulum",
+    "HalfCheetah-v5": "classic.HalfCheetah",
+    "Hopper-v5": "classic.Hopper",
+    "Walker2d-v5": "classic.Walker2d",
+    "Ant-v5": "classic.Ant",
+    "Humanoid-v5": "classic.Humanoid",
+    "quadruped-walk": "robots.QuadrupedWalk",
+    "go2-walk": "robots.Go2Walk",
+    "g1-walk": "robots.G1Walk",
+}
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """Makes a task in any process."""
+
+    name: str
+    """As short as tells tasks apart: a user's file may move, so its path is no part of this."""
+    address: str
+    """What finds the task again from any folder."""
+    factory: Callable[[TaskSetup], Task]
+    backend: Backend
+    robot: Path | None
+
+    def open(self, count: int, rng: np.random.Generator) -> Task:
+        return self.factory(TaskSetup(count, rng, self.backend, self.robot))
+
+
+def find_task(task: str | type[Task], backend: Backend = "mujoco", robot: Path | None = None) -> TaskSource:
+    require_extra("rl", "mujoco", "gymnasium")
+    if backend == "motrix":
+        require_extra("motrix", "motrixsim")
+    robot = robot and robot.absolute()
+    if isinstance(task, str) and not task.rpartition(":")[0].endswith(".py"):
+        if task.endswith(".py"):
+            raise UsageError(f"{task}: name the class too, as {task}:MyTask")
+        if robot and not task.endswith("-walk"):
+            raise UsageError(f"--robot is for the walking tasks and your own; {task} has a fixed model")
+        return TaskSource(
+            task, task, _built_in(task) if task in _BUILT_IN else _gymnasium(task, backend), backend, robot
+        )
+
+    found = load(task) if isinstance(task, str) else task
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UsageError(f"{task}: a task must be a subclass of hybrid.rl.Task or hybrid.rl.MujocoTask")
+    if found.__abstractmethods__:
+        raise UsageError(f"{found.__name__} must define {', '.join(sorted(found.__abstractmethods__))}")
+    if backend != "mujoco" and not issubclass(found, MujocoTask):
+        raise UsageError(f"--backend {backend}: {found.__name__} is not a MujocoTask, so it has no physics to swap")
+    address = f"{Path(task.rpartition(':')[0]).resolve()}:{task.rpartition(':')[2]}" if isinstance(task, str) else ""
+    return TaskSource(found.__name__, address, found, backend, robot)
+
+
+def _built_in(name: str) -> type[Task]:
+    module, _, attribute = _BUILT_IN[name].partition(".")
+    found: type[Task] = getattr(importlib.import_module(f"hybrid.rl.tasks.{module}"), attribute)
+    return found
+
+
+def _gymnasium(name: str, backend: Backend) -> Callable[[TaskSetup], Task]:
+    import gymnasium
+
+    from hybrid.rl.tasks.adapter import GymnasiumTask
+
+    # Gymnasium's own syntax for an env that a package registers when it is imported.
+    package, _, env_id = name.rpartition(":")
+    if package:
+        try:
+            importlib.import_module(package)
+        except (ImportError, TypeError) as error:
+            raise UsageError(f"{name}: {error}") from error
+    if env_id not in gymnasium.registry:
+        known = {other.lower(): other for other in (*gymnasium.registry, *_BUILT_IN)}
+        close = difflib.get_close_matches(env_id.lower(), known, n=1)
+        hint = f'did you mean "{known[close[0]]}"? ' if close else ""
+        raise UsageError(
+            f'there is no task "{name}"; {hint}choose from {", ".join(_BUILT_IN)}, a Gymnasium id, or FILE.py:Class'
+        )
+    if backend != "mujoco":
+        raise UsageError(f"--backend {backend}: {name} runs in Gymnasium, with its own physics")
+    # The spec travels, so that an env registered in this process alone can be made in a worker.
+    return partial(GymnasiumTask, gymnasium.registry[env_id])
+
+
+def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
+    """Try one step. Returns the sizes that a learner needs, and the task's part of `policy.json`."""
+    count = 3
+    task = source.open(count, np.random.default_rng(0))
+
+    def check(what: str, value: Any, dimensions: int) -> int:
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        if shape is None or len(shape) != dimensions or shape[0] != count or not shape[-1]:
+            wanted = "(count,)" if dimensions == 1 else "(count, n)"
+            got = f"shape {shape}" if shape is not None else f"a {type(value).__name__}"
+            raise UsageError(
+                f"{source.name}: {what} must be an array of shape {wanted}; with count {count} it is {got}"
+            )
+        return int(shape[-1])
+
+    if not hasattr(task, "actions") or not len(task.actions.low):
+        raise UsageError(f"{source.name} has no actions: give its model actuators, or set self.actions")
+    if task.episode_steps < 1:
+        raise UsageError(f"{source.name}: episode_steps must be at least 1")
+    task.reset(np.arange(count))
+    obs_size = check("observe()", task.observe(), 2)
+    if not np.isfinite(task.observe()).all():
+        raise UsageError(f"{source.name}: observe() is not finite after a reset")
+    privileged = task.privileged()
+    extra = 0 if privileged is None else check("privileged()", privileged, 2)
+    outcome = task.step(np.tile(task.actions.centre, (count, 1)))
+    if not isinstance(outcome, tuple) or len(outcome) != 2:
+        raise UsageError(f"{source.name}: step() must return two arrays, reward and terminated")
+    check("the reward", outcome[0], 1)
+    check("terminated", outcome[1], 1)
+    if outcome[1].dtype != bool:
+        raise UsageError(f"{source.name}: terminated must be an array of bool, not {outcome[1].dtype}")
+    for name, values in task.measures().items():
+        check(f"the measure {name}", values, 1)
+
+    def bounds(values: Any) -> list[float | None]:
+        return [value if np.isfinite(value) else None for value in values.tolist()]
+
+    description = {
+        "task": source.address or source.name,
+        "backend": source.backend,
+        "robot": source.robot and str(source.robot),
+        "control_hertz": task.dt and round(1 / task.dt, 6),
+        "observation_size": obs_size,
+        "action_size": len(task.actions.low),
+        "action_low": bounds(task.actions.low),
+        "action_high": bounds(task.actions.high),
+        "observation_layout": [{"name": "observation", "size": obs_size}],
+        **task.describe(),
+    }
+    return Shapes(obs_size, obs_size + extra, task.actions, tuple(task.measures())), description

@@ -1,0 +1,105 @@
+"""The robots that walk, and how their published models are made ready for it."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import mujoco
+
+from hybrid.errors import UsageError
+from hybrid.rl.physics.mjcf import read_model
+from hybrid.rl.tasks.walk import Walk
+
+
+class QuadrupedWalk(Walk):
+    """A trot, on a small robot made of primitives. Each foot is a named sphere."""
+
+    substeps, height, sole = 2, 0.3, 0.022
+    feet: ClassVar[dict[str, float]] = {"FL": 0.0, "FR": 0.5, "RL": 0.5, "RR": 0.0}
+
+    def _default_file(self) -> Path:
+        return Path(__file__).with_name("quadruped.xml")
+
+    def model(self) -> mujoco.MjSpec:
+        path = self.robot_file or self._default_file()
+        spec = _on_flat_ground(path, self.keyframe, timestep=0.01)
+        for name in self.feet:
+            foot = spec.geom(name)
+            if foot is None:
+                raise UsageError(f'{path}: no geom is named "{name}"; the feet must be spheres named FL, FR, RL and RR')
+            if spec.site(name) is None:
+                foot.parent.add_site(name=name, pos=foot.pos, group=5)
+            self.sole = float(foot.size[0])
+        for actuator in spec.actuators:
+            if actuator.biastype == mujoco.mjtBias.mjBIAS_NONE:
+                # A torque motor's control limits are its torque limits.
+                actuator.forcerange = actuator.ctrlrange
+            actuator.set_to_position(kp=35.0, kv=0.5)
+            actuator.ctrlrange = (0.0, 0.0)
+            actuator.ctrllimited = mujoco.mjtLimited.mjLIMITED_FALSE
+        return spec
+
+
+class Go2Walk(QuadrupedWalk):
+    """Unitree's Go2."""
+
+    def _default_file(self) -> Path:
+        return _from_menagerie("unitree_go2", "scene")
+
+
+class G1Walk(Walk):
+    """Unitree's G1 humanoid. The policy drives the legs, while the waist and arms hold their pose."""
+
+    substeps, height, keyframe, driven = 4, 0.75, "knees_bent", slice(12)
+    feet: ClassVar[dict[str, float]] = {"left_foot": 0.0, "right_foot": 0.5}
+    gait_hertz, swing_height, push_speed = 1.5, 0.1, 0.3
+    commands = ((-0.4, -0.3, -0.6), (0.8, 0.3, 0.6))
+    weights: ClassVar[dict[str, float]] = {**Walk.weights, "bounce": -1.0, "height": -10.0, "contact": 1.0}
+
+    def model(self) -> mujoco.MjSpec:
+        path = self.robot_file or _from_menagerie("unitree_g1", "scene_mjx")
+        spec = _on_flat_ground(path, self.keyframe, timestep=0.005)
+        for name in self.feet:
+            if spec.site(name) is None:
+                raise UsageError(f'{path}: no site is named "{name}"; g1-walk needs Menagerie\'s scene_mjx.xml')
+        return spec
+
+
+def _from_menagerie(robot: str, scene: str) -> Path:
+    import mujoco_menagerie
+
+    try:
+        return Path(mujoco_menagerie.get(robot).xml(scene))
+    except mujoco_menagerie.MenagerieError as error:
+        raise UsageError(f"could not download {robot} ({error}); give its MJCF file with --robot FILE") from error
+
+
+def _on_flat_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec:
+    """The robot on a plane, with contacts that are cheap to simulate: about twice the speed of the published ones."""
+    spec = read_model(path)
+    if not spec.joints or spec.joints[0].type != mujoco.mjtJoint.mjJNT_FREE:
+        raise UsageError(f"{path}: the first joint must be the robot's <freejoint>")
+    if spec.key(keyframe) is None:
+        raise UsageError(f'{path}: no keyframe is named "{keyframe}"; add one that holds the standing pose')
+    if not spec.actuators or any(actuator.trntype != mujoco.mjtTrn.mjTRN_JOINT for actuator in spec.actuators):
+        raise UsageError(f"{path}: the robot needs actuators, each of which drives one joint")
+    spec.option.timestep = timestep
+    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    spec.option.cone, spec.option.impratio = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1.0
+    spec.option.tolerance = 1e-5
+    for sensor in list(spec.sensors):
+        spec.delete(sensor)
+
+    plane = mujoco.mjtGeom.mjGEOM_PLANE
+    floor = next((geom for geom in spec.worldbody.geoms if geom.type == plane), None)
+    floor = floor or spec.worldbody.add_geom(type=plane, size=(0, 0, 0.05))
+    # Explicit pairs carry a friction of their own, which randomisation would miss. Those within the robot stay.
+    paired = set()
+    for pair in list(spec.pairs):
+        if floor.name in (pair.geomname1, pair.geomname2):
+            paired |= {pair.geomname1, pair.geomname2}
+            spec.delete(pair)
+    for geom in spec.geoms:
+        if geom.contype or geom.conaffinity or geom.name in paired:
+            geom.contype, geom.conaffinity, geom.condim, geom.margin = 1, 0, 3, 0.0
+    floor.contype, floor.conaffinity, floor.condim = 0, 1, 3
+    return spec

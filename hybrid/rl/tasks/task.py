@@ -1,0 +1,133 @@
+"""What a task is: the classes that built-in tasks and users' own derive from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.rl.arrays import Array
+from hybrid.rl.physics import Backend, open_physics
+
+if TYPE_CHECKING:
+    import mujoco
+
+
+@dataclass(frozen=True)
+class TaskSetup:
+    """What a task is given: how many environments to hold, and the only randomness that it may use."""
+
+    count: int
+    rng: np.random.Generator
+    backend: Backend = "mujoco"
+    robot: Path | None = None
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """Bounds for each action. A policy works in units of `scale` about `centre`, so that its outputs are near 1."""
+
+    low: Array
+    high: Array
+    centre: Array
+    scale: Array
+
+    @classmethod
+    def between(cls, low: Array, high: Array) -> ActionSpace:
+        low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        return cls(low, high, np.clip((start + end) / 2, low, high), (end - start) / 2)
+
+    def from_units(self, units: Array) -> Array:
+        return np.minimum(np.maximum(self.centre + self.scale * units, self.low), self.high)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What a learner must know of its task."""
+
+    obs_size: int
+    critic_obs_size: int
+    actions: ActionSpace
+    measures: tuple[str, ...] = ()
+
+
+class Task(ABC):
+    """A batch of environments. Every array has one row per environment.
+
+    A task says only what is particular to it. Time limits, resets and blow-ups are handled by `Environments`.
+    """
+
+    episode_steps: int = 1000
+    actions: ActionSpace
+    dt: float | None = None
+    """Seconds of simulated time per step, where that is known."""
+
+    def __init__(self, setup: TaskSetup) -> None:
+        self.count = setup.count
+        self.rng = setup.rng
+
+    @abstractmethod
+    def reset(self, ids: Array) -> None:
+        """Start new episodes in the environments `ids`."""
+
+    @abstractmethod
+    def step(self, action: Array) -> tuple[Array, Array]:
+        """Apply actions that lie within bounds. Returns each reward, and whether the episode has terminated."""
+
+    @abstractmethod
+    def observe(self) -> Array:
+        """What the policy sees, [count, n]."""
+
+    def privileged(self) -> Array | None:
+        """What the critic sees besides, [count, m]. The exported policy never needs it."""
+        return None
+
+    def measures(self) -> dict[str, Array]:
+        """Figures about the last step, [count] each. Their means over each episode are logged."""
+        return {}
+
+    def timed_out(self) -> Array:
+        """Episodes that the task itself cuts short, before `episode_steps`."""
+        return np.zeros(self.count, bool)
+
+    def diverged(self) -> Array:
+        """Environments whose last step means nothing because the simulation blew up."""
+        return np.zeros(self.count, bool)
+
+    def describe(self) -> dict[str, Any]:
+        """Entries for `policy.json`: whatever it takes to run the policy elsewhere."""
+        return {}
+
+
+class MujocoTask(Task):
+    """A task on an MJCF model, simulated in `self.sim`. By default an action is the model's controls."""
+
+    substeps: int = 1
+    """Physics steps per action."""
+    fields: tuple[str, ...] = ()
+    """Derived `MjData` fields that the task reads from `self.sim.fields`."""
+    dt: float
+
+    def __init__(self, setup: TaskSetup) -> None:
+        super().__init__(setup)
+        self.sim = open_physics(setup.backend, self.model(), setup.count, self.fields)
+        model = self.sim.model
+        self.dt = model.opt.timestep * self.substeps
+        limits = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, (-np.inf, np.inf))
+        self.actions = ActionSpace.between(limits[:, 0], limits[:, 1])
+
+    @abstractmethod
+    def model(self) -> mujoco.MjSpec:
+        """The model to simulate."""
+
+    def diverged(self) -> Array:
+        return self.sim.diverged()
+
+    def describe(self) -> dict[str, Any]:
+        model = self.sim.model
+        return {"actuators": [model.actuator(index).name for index in range(model.nu)]}

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from hybrid.rl.tasks.task import ActionSpace, Task, TaskSetup
+
+
+class Counter(Task):
+    """Observes (steps so far, episode number) and pays 1 a step. Environment 0 terminates at its third step."""
+
+    episode_steps = 5
+    actions = ActionSpace.between([-1.0], [1.0])
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.state = np.zeros((self.count, 2))
+
+    def reset(self, ids):
+        self.state[ids, 0] = 0
+        self.state[ids, 1] += 1
+
+    def step(self, action):
+        self.state[:, 0] += 1
+        return np.ones(self.count), (self.state[:, 0] == 3) & (np.arange(self.count) == 0)
+
+    def observe(self):
+        return self.state
+
+
+@pytest.fixture
+def counter():
+    return lambda count: Counter(TaskSetup(count, np.random.default_rng(0)))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)

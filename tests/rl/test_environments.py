@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from hybrid.rl.policy import Policy
+from hybrid.rl.rollout import collect
+from hybrid.rl.tasks.classic import HalfCheetah
+from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.task import ActionSpace, TaskSetup
+
+
+def echo(actions):
+    """Its mean action is the first observation."""
+    layer = (np.array([[1], [0]], np.float32), np.zeros(1, np.float32))
+    return Policy(np.zeros(2, np.float32), np.ones(2, np.float32), (layer,), "tanh", np.float32([-20]), actions)
+
+
+def test_final_and_reset_observations_are_kept_apart(counter):
+    envs = Environments(counter(2))
+    rollout = collect(envs, echo(envs.task.actions), 0, 7, np.random.default_rng(0))
+
+    assert rollout.terminated.T.tolist() == [[0, 0, 1, 0, 0, 1, 0], [0] * 7]
+    assert rollout.truncated.T.tolist() == [[0] * 7, [0, 0, 0, 0, 1, 0, 0]]
+    # The policy acts on the new episode's first observation, never on the old one's last.
+    assert rollout.action[:, :, 0].T.round().tolist() == [[0, 1, 2, 0, 1, 2, 0], [0, 1, 2, 3, 4, 0, 1]]
+    # Every transition moves one step on, within one episode.
+    assert (rollout.next_obs() - rollout.obs[:-1] == [1, 0]).all()
+    assert rollout.episodes["episode_return"].tolist() == [3, 5, 3]
+    assert rollout.episodes["survival"].tolist() == [0, 1, 0]
+
+
+def test_termination_at_the_time_limit_is_a_termination(counter):
+    task = counter(2)
+    task.episode_steps = 3
+    envs = Environments(task)
+    last = [envs.step(np.zeros((2, 1))) for _ in range(3)][-1]
+    assert (last.terminated.tolist(), last.truncated.tolist()) == ([True, False], [False, True])
+
+
+def test_staggered_episodes_end_apart_and_short_ones_are_not_reported(counter):
+    envs = Environments(counter(5), stagger=True)
+    ends = [np.flatnonzero(envs.step(np.zeros((5, 1))).truncated).tolist() for _ in range(9)]
+    assert ends == [[4], [3], [2], [1], [], [4], [3], [2], [1]]
+    episodes = envs.take_episodes()
+    assert episodes["episode_return"][episodes["env"] > 0].tolist() == [5, 5, 5, 5]
+
+
+def test_diverged_simulation_is_reset_and_counted_and_its_neighbours_go_on(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    envs, twin = (Environments(HalfCheetah(TaskSetup(3, np.random.default_rng(0)))) for _ in range(2))
+    envs.task.sim.qpos[1, 0] = 1e3  # MuJoCo's silent reset would read as a leap of a kilometre.
+    envs.task.sim.qvel[1] = 1e12
+    step, expected = envs.step(np.zeros((3, 6))), twin.step(np.zeros((3, 6)))
+
+    assert envs.diverged == 1
+    assert step.terminated.tolist() == [False, True, False]
+    assert step.reward.tolist() == [expected.reward[0], 0, expected.reward[2]]
+    np.testing.assert_array_equal(envs.obs[::2], twin.obs[::2])
+    assert not envs.step(np.zeros((3, 6))).terminated.any()
+    assert not list(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_observation_that_is_not_finite_never_reaches_a_rollout(counter, bad):
+    envs = Environments(counter(2))
+    envs.task.state[1, 0] = bad
+    rollout = collect(envs, echo(envs.task.actions), 0, 2, np.random.default_rng(0))
+    assert rollout.diverged == 1
+    assert np.isfinite(rollout.obs).all() and np.isfinite(rollout.final_obs).all()
+
+
+def test_policy_units_span_bounded_actions_and_pass_unbounded_ones():
+    space = ActionSpace.between([0, -np.inf, 2], [10, np.inf, np.inf])
+    assert space.from_units(np.array([[-1, -7, -7], [0, 0, 0], [3, 7, 7]])).tolist() == [
+        [0, -7, 2],
+        [5, 0, 2],
+        [10, 7, 9],
+    ]

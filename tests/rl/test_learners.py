@@ -1,0 +1,182 @@
+import dataclasses
+import time
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch.distributions import Normal
+
+from hybrid.errors import UsageError
+from hybrid.rl.checkpoint import Checkpoint
+from hybrid.rl.config import RLConfig
+from hybrid.rl.learning import networks
+from hybrid.rl.learning.appo import APPO
+from hybrid.rl.learning.devices import accelerate, choose_device, keep_if_faster
+from hybrid.rl.learning.ppo import PPO
+from hybrid.rl.rollout import collect
+from hybrid.rl.settings import Settings
+from hybrid.rl.tasks.classic import InvertedPendulum
+from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.task import Shapes, TaskSetup
+
+SMALL = Settings(envs=8, horizon=16, hidden=(16, 16), epochs=2, minibatches=2)
+
+
+class Loop:
+    def __init__(self, kind=PPO, task=None, seed=0, **settings):
+        self.rng = np.random.default_rng(0)
+        self.envs = Environments(task or InvertedPendulum(TaskSetup(SMALL.envs, self.rng)))
+        shapes = Shapes(self.envs.obs_size, self.envs.obs.shape[1], self.envs.task.actions)
+        self.learner = kind(shapes, dataclasses.replace(SMALL, **settings), seed)
+
+    def rollout(self):
+        return collect(self.envs, self.learner.policy(), self.learner.updates, SMALL.horizon, self.rng)
+
+    def train(self, updates):
+        return [self.learner.update([self.rollout()]) for _ in range(updates)]
+
+    def samples(self, rollout):
+        with torch.no_grad():
+            return self.learner.samples(self.learner.upload([rollout]))
+
+
+@pytest.mark.parametrize("kind", [PPO, APPO])
+def test_truncated_episode_bootstraps_from_final_observation(kind, counter):
+    loop = Loop(kind, counter(2), gamma=0.5, lam=1.0)
+    loop.learner.critic.forward = lambda obs: 100 * obs[..., 0] * 1.01  # 100 × steps so far, once normalised
+    targets = loop.samples(loop.rollout()).value_target
+    # Environment 0 terminates at its third step. Environment 1 is cut off at its fifth, in a state worth 500.
+    assert targets[:3, 0].tolist() == pytest.approx([1.75, 1.5, 1], abs=1e-3)
+    assert targets[3:5, 1].tolist() == pytest.approx([1 + 0.5 * 251, 1 + 0.5 * 500], abs=1e-3)
+
+
+def test_appo_ratio_is_impacts_and_it_trains_on_the_last_three_rollouts():
+    loop = Loop(APPO, replay=3)
+    stale = loop.rollout()
+    loop.train(4)
+    samples = loop.samples(stale)
+    assert samples.action.shape[1] == 3 * SMALL.envs
+
+    newest = np.s_[:, -SMALL.envs :]
+    target = Normal(samples.old_mean[newest], loop.learner.actor.log_std.detach().exp())
+    pi_t, mu = target.log_prob(samples.action[newest]).sum(-1).exp(), torch.tensor(stale.log_prob).exp()
+    assert (pi_t > mu).any() and (pi_t < mu).any()
+    torch.testing.assert_close(1 / samples.anchor_log_prob[newest].exp(), (mu / pi_t).clamp(max=1) / mu)
+
+
+def test_gaussian_formulas_match_torch_distributions():
+    torch.manual_seed(0)
+    (action, mean_p, mean_q), (log_std_p, log_std_q) = torch.randn(3, 50, 4), torch.randn(2, 4)
+    p, q = Normal(mean_p, log_std_p.exp()), Normal(mean_q, log_std_q.exp())
+    torch.testing.assert_close(networks.log_prob(action, mean_p, log_std_p), p.log_prob(action).sum(-1))
+    expected = torch.distributions.kl_divergence(p, q).sum(-1).mean()
+    torch.testing.assert_close(networks.kl_divergence(mean_p, log_std_p, mean_q, log_std_q), expected)
+
+
+def test_normaliser_matches_the_moments_of_all_its_data():
+    data = torch.randn(300, 3) * torch.tensor([1, 10, 100]) + torch.arange(300)[:, None]
+    normaliser = networks.Normaliser(3)
+    for part in data.split(70):
+        normaliser.update(part)
+    torch.testing.assert_close(
+        (normaliser.variance, normaliser.mean), torch.var_mean(data, 0, correction=0), rtol=1e-4, atol=0
+    )
+
+
+def test_rescaling_the_critic_keeps_its_predictions():
+    critic, obs = networks.Critic((3, 8), "tanh"), torch.randn(20, 3)
+    before, targets = critic(obs), 40 + 7 * torch.randn(1000)
+    critic.rescale(targets)
+    torch.testing.assert_close(critic(obs), before, atol=1e-4, rtol=0)
+    assert critic.scale.item() == pytest.approx(targets.std(correction=0).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "elu"])
+def test_numpy_and_onnx_policies_equal_the_trained_actor_with_its_normaliser(activation):
+    loop = Loop(activation=activation, learning_rate=1e-2, target_kl=0)
+    loop.train(5)
+    learner, rollout = loop.learner, loop.rollout()
+    with torch.no_grad():
+        mean = learner.actor(learner.normaliser(torch.tensor(rollout.obs[:-1])))
+        log_prob = networks.log_prob(torch.tensor(rollout.action), mean, learner.actor.log_std)
+        np.testing.assert_allclose(rollout.log_prob, log_prob, atol=1e-4)
+        learner.actor.mean.head.weight *= 20  # So that the bounds matter.
+        obs = np.concatenate([rollout.obs[0], 100 * rollout.obs[1]])
+        expected = (3 * learner.actor(learner.normaliser(torch.tensor(obs)))).clamp(-3, 3)
+
+    policy = learner.policy()
+    onnx.checker.check_model(policy.to_onnx(), full_check=True)
+    (exported,) = onnxruntime.InferenceSession(policy.to_onnx()).run(["action"], {"obs": obs})
+    assert expected.abs().max() == 3 and expected.abs().min() < 3
+    np.testing.assert_allclose(exported, expected, atol=1e-4)
+    np.testing.assert_allclose(policy(obs), expected, atol=1e-4)
+
+
+def test_restored_learner_makes_exactly_the_update_that_the_original_does():
+    loop, fresh = Loop(), Loop()
+    loop.train(3)
+    saved = Checkpoint("cpu", loop.learner.state(), (), np.zeros(0), {}).to_bytes()
+    fresh.learner.restore(Checkpoint.from_bytes(saved).learner)
+    assert fresh.learner.learning_rate == loop.learner.learning_rate != SMALL.learning_rate
+
+    rollout = loop.rollout()
+    assert fresh.learner.update([rollout]) == loop.learner.update([rollout])
+    np.testing.assert_equal(fresh.learner.state(), loop.learner.state())
+
+
+def test_update_that_is_not_finite_is_skipped_and_training_goes_on():
+    loop = Loop()
+    loop.train(1)
+    before, rollout = loop.learner.state(), loop.rollout()
+    rollout.obs[3, 3] = np.nan
+    assert loop.learner.update([rollout])["skipped_steps"] == 4
+    np.testing.assert_equal(loop.learner.state() | {"updates": 1}, before)
+    assert loop.train(1)[0]["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(("target_kl", "factor"), [(50.0, 1.1**4), (1e-30, 1.1**-3), (0.0, 1.0)])
+def test_learning_rate_follows_the_kl_divergence(target_kl, factor):
+    # The first of the four steps sees a divergence of nothing, give or take rounding.
+    (figures,) = Loop(target_kl=target_kl).train(1)
+    assert figures["learning_rate"] == pytest.approx(1e-3 * factor, rel=0.11 if factor < 1 else 1e-9)
+
+
+def test_mixed_precision_gives_nearly_the_same_update():
+    plain, mixed = Loop(), Loop()
+    accelerate(mixed.learner, RLConfig(task="any", precision="bfloat16"), pytest.fail)
+    ours, theirs = plain.train(1)[0], mixed.train(1)[0]
+    assert ours["value_loss"] != theirs["value_loss"] == pytest.approx(ours["value_loss"], rel=0.02)
+
+
+def test_objective_compiles_as_one_graph():
+    # Tracing is what our code can break. Generating machine code as well would take half a minute.
+    plain, compiled = Loop(), Loop()
+    compiled.learner.objective = torch.compile(compiled.learner.loss, backend="aot_eager", fullgraph=True)
+    assert compiled.train(2)[1] == pytest.approx(plain.train(2)[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("slow_setting", [False, True])
+def test_an_option_is_kept_only_if_it_measures_faster(slow_setting, monkeypatch):
+    learner, clock, state = Loop().learner, [0.0], {}
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def objective(*arguments):
+        clock[0] += 2 if state["on"] == slow_setting else 1
+        return learner.loss(*arguments)
+
+    learner.objective, before = objective, learner.state()
+    keep_if_faster(learner, lambda on: state.update(on=on))
+    assert state["on"] != slow_setting
+    np.testing.assert_equal(learner.state(), before)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")
+def test_a_device_that_torch_cannot_use_is_refused_not_replaced():
+    assert choose_device(RLConfig(task="any"), granted_gpu=False) == "cpu"
+    with pytest.raises(UsageError, match=r"cannot use the GPU.*--gpus 0"):
+        choose_device(RLConfig(task="any"), granted_gpu=True)
+    for device in ("cuda", "rocm", "mps", "xpu"):
+        with pytest.raises(UsageError, match=f"cannot use --device {device}"):
+            choose_device(RLConfig(task="any", device=device), granted_gpu=False)

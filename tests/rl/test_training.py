@@ -1,0 +1,233 @@
+"""Whole runs, through `train` and the command line."""
+
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.numpy
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from hybrid.cli.main import main
+from hybrid.errors import HybridError, UsageError
+from hybrid.rl import ActionSpace, Task, evaluate, train
+from hybrid.rl.checkpoint import read_checkpoint
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "reacher.py"
+INLINE = {"executor": "inline", "quiet": True, "gpus": 0}
+PENDULUM = "InvertedPendulum-v5"
+
+
+def gymnasium_return(path, env_id):
+    session, env = onnxruntime.InferenceSession(path), gymnasium.make(env_id)
+    obs, total, done = env.reset(seed=0)[0], 0.0, False
+    while not done:
+        (action,) = session.run(["action"], {"obs": obs[None].astype(np.float32)})[0]
+        obs, reward, terminated, truncated, _ = env.step(action)
+        total, done = total + reward, terminated or truncated
+    return total
+
+
+def column(folder, name):
+    with (folder / "metrics.csv").open() as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def tensorboard_steps(folder):
+    return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("kl")]
+
+
+@pytest.mark.parametrize("algo", ["ppo", "appo"])
+def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_cluster):
+    result = train(PENDULUM, algo=algo, steps=60_000, collectors=2, out=tmp_path, quiet=True, gpus=0)
+    assert gymnasium_return(result.policy.path, PENDULUM) == 1000
+    assert evaluate(tmp_path, episodes=4).episode_return == 1000
+    lags = column(tmp_path, "policy_lag")
+    assert max(lags) == 0 if algo == "ppo" else 0 < np.mean(lags) <= 3
+    assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == list(range(1024, 60_000 + 1024, 1024))
+    assert (tmp_path / "metrics.csv").read_text().startswith("steps,seconds,episode_return,")
+
+
+def test_ppo_repeats_from_a_seed_under_either_executor(tmp_path, ray_cluster):
+    def policy(name, **options):
+        settings = INLINE | {"steps": 5000, "collectors": 2, "out": tmp_path / name} | options
+        return train(PENDULUM, **settings).policy.path.read_bytes()
+
+    assert policy("a", seed=1) == policy("b", seed=1, executor="ray") != policy("c", seed=2)
+
+
+def test_resume_goes_on_with_the_optimiser_the_normaliser_and_the_curve(tmp_path):
+    first = train(PENDULUM, steps=4096, out=tmp_path, **INLINE)
+    policy = first.policy.path.read_bytes()
+    with (tmp_path / "metrics.csv").open("a") as file:
+        file.write("99999,a row that a crash left beyond the checkpoint\n")
+    again = train(PENDULUM, steps=4096, out=tmp_path, **INLINE)
+    assert (again.steps, again.policy.path.read_bytes()) == (4096, policy)
+
+    longer = train(PENDULUM, steps=6144, out=tmp_path, **INLINE)
+    assert longer.metrics[:4] == first.metrics
+    assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == [1024, 2048, 3072, 4096, 5120, 6144]
+    assert column(tmp_path, "seconds") == sorted(column(tmp_path, "seconds"))
+    state = safetensors.numpy.load_file(tmp_path / "state" / "learn.bin")
+    assert state["learner/modules/normaliser.count"] == 6144
+    assert state["learner/adam/actor.log_std/step"] == 6 * 20
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"task": "Hopper-v5"}, "task"), ({"algo": "appo"}, "algorithm"), ({"hidden": "32,32"}, "network")],
+)
+def test_folder_of_another_task_algorithm_or_network_is_refused_untouched(tmp_path, change, message):
+    options = {"task": PENDULUM, "steps": 1, "out": tmp_path, **INLINE}
+    train(**options)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(UsageError, match=f"holds a run with {message}"):
+        train(**options | change)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_damaged_checkpoint_is_refused_and_kept(tmp_path):
+    train(PENDULUM, steps=1, out=tmp_path, **INLINE)
+    path = tmp_path / "state" / "learn.bin"
+    path.write_bytes(damaged := path.read_bytes()[:-100])
+    with pytest.raises(UsageError, match=r"checkpoint in .* is damaged"):
+        train(PENDULUM, steps=5000, out=tmp_path, **INLINE)
+    assert path.read_bytes() == damaged
+
+
+def test_ctrl_c_leaves_a_checkpoint_and_a_policy_that_match_the_curve(tmp_path):
+    command = ["run", "rl", PENDULUM, "--steps", "1e9", "--executor", "inline", "--gpus", "0", "--out", str(tmp_path)]
+    program = "import sys; from hybrid.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    with subprocess.Popen([sys.executable, "-c", program, *command], stderr=subprocess.PIPE, text=True) as process:
+        while not (tmp_path / "metrics.csv").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert process.returncode == 130 and "Traceback" not in errors
+    steps = json.loads((tmp_path / "policy.json").read_text())["steps"]
+    assert steps == read_checkpoint(tmp_path).rows()[-1]["steps"] == column(tmp_path, "steps")[-1] > 0
+
+
+def test_time_limit_and_target_return_end_a_run(tmp_path):
+    timed = train(PENDULUM, time_limit=0.3, out=tmp_path / "a", **INLINE)
+    seconds = [0.0] + [row["seconds"] for row in timed.metrics]
+    assert seconds[-2] < 0.3 <= seconds[-1]
+    returns = [row["episode_return"] for row in train(PENDULUM, target_return=25, out=tmp_path / "b", **INLINE).metrics]
+    assert max(returns[:-1]) < 25 <= returns[-1]
+
+
+def guessing_game(fault=lambda: None):
+    class Guess(Task):
+        """Act as the observation says. The class is local, as one in a notebook would be."""
+
+        episode_steps = 1
+        actions = ActionSpace.between([-2], [2])
+
+        def reset(self, ids):
+            self.wanted = self.rng.uniform(-1, 1, (self.count, 1))
+
+        def step(self, action):
+            if self.count > 3:
+                fault()
+            return -np.square(action - self.wanted)[:, 0], np.ones(self.count, bool)
+
+        def observe(self):
+            return self.wanted
+
+    return Guess
+
+
+def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path):
+    def fault():
+        raise ZeroDivisionError("the reward divides by the distance")
+
+    with pytest.raises(HybridError, match=r"(?s)in step.*the reward divides by the distance"):
+        train(guessing_game(fault), out=tmp_path, **INLINE)
+
+
+def test_collector_that_dies_is_replaced_and_learning_goes_on(tmp_path, ray_cluster):
+    def fault():
+        if (tmp_path / "run" / "metrics.csv").exists() and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+
+    task = guessing_game(fault)
+    result = train(task, steps=20_000, horizon=16, collectors=2, out=tmp_path / "run", quiet=True, gpus=0)
+    assert (tmp_path / "died").exists()
+    assert result.policy(np.array([[-0.5], [0.5]]))[:, 0] == pytest.approx([-0.5, 0.5], abs=0.15)
+    assert evaluate(tmp_path / "run", task=task).episode_return > -0.05
+
+
+def test_rollouts_that_cannot_fit_in_memory_are_refused_before_they_start(tmp_path):
+    with pytest.raises(UsageError, match="memory"):
+        train("Humanoid-v5", envs=65_536, horizon=65_536, out=tmp_path, **INLINE)
+
+
+def test_example_task_trains_and_is_scored_from_another_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(EXAMPLE.parent)
+    flags = [
+        "--executor",
+        "inline",
+        "--gpus",
+        "0",
+        "--steps",
+        "80000",
+        "--horizon",
+        "16",
+        "--gamma",
+        "0.9",
+        "--out",
+        str(tmp_path),
+    ]
+    assert main(["run", "rl", "reacher.py:Reach", *flags]) == 0
+    assert capsys.readouterr().out.endswith(f"{tmp_path / 'policy.onnx'}\n")
+    monkeypatch.chdir(tmp_path)
+    assert main(["eval", "."]) == 0
+    report = dict(line.split(":") for line in capsys.readouterr().out.splitlines())
+    assert float(report["distance"]) < 0.5 * column(tmp_path, "distance")[0]
+
+
+def test_other_gymnasium_env_goes_through_the_adapter(tmp_path):
+    result = train("Pendulum-v1", envs=4, horizon=200, steps=1600, out=tmp_path, **INLINE)
+    assert result.metrics[-1]["episode_length"] == 200
+    assert (result.policy.info["action_low"], result.policy.info["control_hertz"]) == ([-2], 20)
+    assert evaluate(tmp_path, episodes=2).survival == 1
+
+
+def test_quadruped_improves_and_its_policy_runs_on_both_backends(tmp_path):
+    untrained = train("quadruped-walk", steps=1, out=tmp_path, **INLINE)
+    assert untrained.policy.info["control_hertz"] == 50
+
+    def error(**options):
+        return evaluate(tmp_path, episodes=12, **options).measures["velocity_error"]
+
+    before = error()
+    train("quadruped-walk", steps=300_000, horizon=16, out=tmp_path, **INLINE)
+    assert (after := error()) < 0.9 * before
+    pytest.importorskip("motrixsim")
+    assert after != error(backend="motrix") == pytest.approx(after, rel=0.4)
+
+
+def test_video_shows_motion_without_a_display(tmp_path, monkeypatch):
+    import imageio.v2 as imageio
+
+    monkeypatch.delenv("DISPLAY", raising=False)
+    train(f"{EXAMPLE}:Reach", steps=20_000, out=tmp_path / "run", **INLINE)
+    path = tmp_path / "-my video: 1.mp4"
+    try:
+        evaluate(tmp_path / "run", video=path, episodes=1)
+    except UsageError as error:
+        assert "apt install" in str(error)
+        pytest.skip(str(error))
+    with imageio.get_reader(path) as reader:
+        frames = [frame.astype(int) for frame in reader]
+    assert len(frames) == 25
+    assert (np.abs(frames[0] - frames[-1]) > 30).sum() > 500
