@@ -1,5 +1,6 @@
 """The settings of `hybrid run fold` and `hybrid.fold.predict`."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,5 +23,5 @@ class FoldConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.esm not in REPOSITORIES and not Path(self.esm, CHECKPOINT).is_file():
+        if self.esm not in REPOSITORIES and not os.access(Path(self.esm, CHECKPOINT), os.R_OK):
             raise UsageError(f"--esm {self.esm}: give one of {', '.join(REPOSITORIES)}, or a folder with {CHECKPOINT}")

@@ -3,12 +3,13 @@
 import itertools
 import math
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.fold.textfiles import open_text
+from hybrid.fold.textfiles import file_status, open_text
 
 CHUNK_CHARACTERS = 4_000_000
 SHARD_BYTES = 256_000_000
@@ -32,13 +33,16 @@ class Shard:
 
 def plan_shards(paths: Iterable[Path]) -> list[Shard]:
     """Check that each file starts as FASTA, and split the large ones. A file named twice counts once."""
-    shards = []
-    for path in {path.resolve(): path for path in paths}.values():
-        if path.exists() and not path.is_file():
+    shards: list[Shard] = []
+    for path in paths:
+        status = file_status(path)
+        if any(shard.path.samefile(path) for shard in shards):
+            continue
+        if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path} is not a regular file; give --db once for each FASTA file")
         if not next(read_chunks(Shard(path), characters=2 * MAX_TARGET_LENGTH), None):
             raise UsageError(f"{path} holds no sequence; --db takes a FASTA file of proteins")
-        count = min(MAX_SHARDS, math.ceil(path.stat().st_size / SHARD_BYTES))
+        count = min(MAX_SHARDS, math.ceil(status.st_size / SHARD_BYTES))
         shards += [Shard(path.resolve(), index, count) for index in range(count)]
     return shards
 

@@ -1,6 +1,7 @@
 """Reading queries from FASTA files and folders. A bad record becomes a query that says what is wrong with it."""
 
 import re
+import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.fold.textfiles import clean_header, open_text
+from hybrid.fold.textfiles import clean_header, file_status, open_text
 
 FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fsa", ".fst", ".pep", ".seq")
 MAX_ID_LENGTH = 60
@@ -66,7 +67,7 @@ def read_queries(paths: Iterable[Path], max_length: int) -> Inputs:
 
 
 def _files(path: Path, warnings: list[str]) -> list[Path]:
-    if not path.is_dir():
+    if not _is_folder(path):
         if _suffix(path) in _OTHER_FORMATS:
             raise UsageError(f"{path}: queries are read from FASTA only, not from {_suffix(path)} files")
         return [path]
@@ -74,13 +75,17 @@ def _files(path: Path, warnings: list[str]) -> list[Path]:
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    files = [entry for entry in entries if _suffix(entry) in FASTA_SUFFIXES and not entry.is_dir()]
+    files = [entry for entry in entries if _suffix(entry) in FASTA_SUFFIXES and not _is_folder(entry)]
     if not files:
         raise UsageError(f"{path} holds no FASTA file; names must end in {', '.join(FASTA_SUFFIXES)}")
     if skipped := sorted(set(entries) - set(files)):
         others = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         warnings.append(f"{path}: skipped {skipped[0].name}{others}, not named as FASTA")
     return files
+
+
+def _is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(file_status(path).st_mode)
 
 
 def _suffix(path: Path) -> str:

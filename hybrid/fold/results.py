@@ -66,9 +66,10 @@ class Results:
         self._rows[query.id] = Row(query.id, query.header, len(query.sequence), "failed", error=error)
 
     def write_table(self, queries: Iterable[Query]) -> FoldResult:
-        """Write `results.csv` for those of the queries that are settled."""
+        """Write `results.csv` for those of the queries that are settled. With none, an earlier run's table stays."""
         table = [self._rows[query.id] for query in queries if query.id in self._rows]
-        self._write("results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)))
+        if table:
+            self._write("results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)))
         return FoldResult(self._folder.path, table)
 
     def _write(self, name: str, text: str) -> None:

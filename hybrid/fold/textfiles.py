@@ -5,6 +5,8 @@ import codecs
 import gzip
 import io
 import lzma
+import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +20,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
+_CONTROL_OR_SPACE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
+
+
+def file_status(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
 
 
 @contextmanager
@@ -47,4 +57,4 @@ def clean_header(header: str) -> str:
         header.encode()
     except UnicodeEncodeError:
         header = header.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    return "".join(letter if letter.isprintable() else " " for letter in header).strip()
+    return _CONTROL_OR_SPACE.sub(" ", header).strip()

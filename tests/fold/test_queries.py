@@ -72,6 +72,7 @@ def test_duplicate_headers_get_distinct_ids_even_where_case_is_ignored(read):
         ("NP_001.2", "NP_001.2"),
         ("protéine", "proteine"),
         ("蛋白质", "query"),
+        ("a 👩\u200d🔧", "a"),
         ("nul", "query_nul"),
         ("x" * 500, "x" * 60),
     ],
@@ -147,6 +148,8 @@ def test_a_file_that_is_not_fasta_is_refused_by_name(read, name, content, cause)
 def test_a_missing_file_and_an_empty_folder_are_refused(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.fasta: No such file"):
         read_queries([tmp_path / "gone.fasta"], max_length=50)
+    with pytest.raises(UsageError, match=r"cannot read .*MQIF"):
+        read_queries([tmp_path / ("MQIF" * 100)], max_length=50)
     with pytest.raises(UsageError, match="holds no FASTA file"):
         read_queries([tmp_path], max_length=50)
 
