@@ -1,0 +1,41 @@
+"""`hybrid run sat`."""
+
+import signal
+import sys
+
+from hybrid.cli.flags import parse
+from hybrid.runs.progress import say
+from hybrid.sat.answer import Result
+from hybrid.sat.config import SatConfig
+from hybrid.sat.many import solve_many
+from hybrid.sat.solver import solve_one
+
+_DESCRIPTION = (
+    "Solve CNF formulas. One file gives competition output, and exits 10 if it is satisfiable, 20 if it is not and 0 "
+    "if time runs out. Several files or a folder give results.csv and the models in the run folder."
+)
+_EXIT_CODES = {"SAT": 10, "UNSAT": 20}
+
+
+def main(argv: list[str]) -> int:
+    config = parse(SatConfig, argv, prog="hybrid run sat", description=_DESCRIPTION)
+    if len(config.inputs) != 1 or config.inputs[0].is_dir():
+        return int(any(result.status == "ERROR" for result in solve_many(config, _print_row)))
+    # Competition harnesses stop a solver with SIGTERM, which may come before the engine is there to catch it.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = solve_one(config, config.inputs[0])
+    except KeyboardInterrupt:
+        print("s UNKNOWN", flush=True)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    sys.stdout.writelines(result.competition_output())
+    return 0 if config.exit_zero else _EXIT_CODES.get(result.status, 0)
+
+
+def _print_row(result: Result) -> None:
+    if result.error:
+        say(f"error: {result.error}")
+    name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in result.file or "")
+    print(f"{result.status:<7} {result.seconds:7.2f} s  {result.found_by or '':<8}  {name}", flush=True)

@@ -1,0 +1,41 @@
+"""The settings of a SAT run."""
+
+import math
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hybrid.errors import UsageError
+from hybrid.runs.config import Positional, RunConfig
+
+Lane = Literal["cdcl", "gradient", "walk", "guided"]
+Objective = Literal["product", "softmin"]
+LANES: tuple[Lane, ...] = typing.get_args(Lane)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SatConfig(RunConfig):
+    inputs: Positional[tuple[Path, ...]] = ()
+    """DIMACS CNF files (plain, gz, bz2 or xz), folders of them, or - for standard input."""
+    timeout: float | None = None
+    """Seconds allowed for each formula, reading included. No limit by default."""
+    proof: Path | None = None
+    """Write a DRAT proof here if the formula is unsatisfiable."""
+    lanes: tuple[Lane, ...] = LANES
+    """The searches that race."""
+    objective: Objective = "product"
+    """What the gradient lane descends: the clause-weighted product relaxation, or TurboSAT's soft minimum."""
+    strict: bool = False
+    """Refuse a file with a missing or wrong header or no final 0, instead of warning."""
+    exit_zero: bool = False
+    """Exit with 0, not 10 or 20, on an answer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout {self.timeout:g}: must be a positive number; leave it out for no limit")
+        if not self.lanes:
+            raise UsageError(f"--lanes is empty: name one or more of {', '.join(LANES)}")
+        if self.proof is not None and "cdcl" not in self.lanes:
+            raise UsageError("--proof needs the cdcl lane, which writes it: add cdcl to --lanes")

@@ -1,0 +1,184 @@
+"""The four lanes as stages. Each reads its formula from the scope, and keeps its search in the scope's state."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.pipelines import Context, Done, Many, Stop
+from hybrid.sat.answer import Model, Verdict
+from hybrid.sat.candidate import Candidate, quality
+from hybrid.sat.config import Objective
+from hybrid.sat.formula import Assignment, Formula
+from hybrid.sat.pacing import CDCL_WEIGHT, SLICE_SECONDS, Pace
+
+BEST = "best"
+"""The feedback that carries the best assignment so far."""
+
+_GPU_HAND_OVER = 8
+_GUIDANCE_GRACE_SECONDS = 3.0
+
+
+class _Lane:
+    def setup(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def formula(self) -> Formula:
+        formula: Formula = self.context.shared
+        return formula
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng([self.context.seed, self.context.replica, self.context.restarts])
+
+    def satisfied(self, values: Assignment) -> Stop:
+        return Stop(Verdict(Model.checked(self.formula, values)))
+
+
+@dataclass
+class Cdcl(_Lane):
+    """Kissat, and other solvers on further replicas. With a folder for `proofs`, CaDiCaL."""
+
+    proofs: Path | None = None
+
+    def __call__(self) -> Stop:
+        from hybrid.sat.cdcl import solve_unguided, solve_with_proof
+
+        variant, seed, proof = self.context.replica, self.context.seed, None
+        if self.proofs is None:
+            values = solve_unguided(self.formula, variant, seed)
+        else:
+            proof = f"{variant}.drat"
+            values = solve_with_proof(self.formula, self.proofs / proof, variant, seed)
+        return Stop(Verdict(None, proof)) if values is None else self.satisfied(values)
+
+
+@dataclass
+class _SlicedLane(_Lane):
+    may_refute: bool = True
+    """False when UNSAT needs a proof, which only the cdcl lane writes."""
+
+    def __call__(self, batch: Sequence[Candidate] = ()) -> Any:
+        state = self.context.state
+        if not state:
+            if not self.formula.widths.all():
+                return self.refuted()
+            simplified = self.formula.simplified()
+            if simplified.clause_count == 0:
+                return self.satisfied(np.zeros(simplified.variable_count, np.bool_))
+            state.update(self.start(simplified))
+        return self.advance(state, min(batch, key=lambda candidate: candidate.unsatisfied, default=None))
+
+    def refuted(self) -> Stop | Done:
+        return Stop(Verdict(None)) if self.may_refute else Done()
+
+    def start(self, formula: Formula) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def advance(self, state: dict[str, Any], offered: Candidate | None) -> Any:
+        raise NotImplementedError
+
+
+@dataclass
+class Gradient(_SlicedLane):
+    objective: Objective = "product"
+    hands_over: bool = True
+    """Whether any lane follows this one."""
+
+    def setup(self, context: Context) -> None:
+        from hybrid.cluster.frameworks import prepare_jax
+
+        super().setup(context)
+        prepare_jax(context.device)
+
+    def start(self, formula: Formula) -> dict[str, Any]:
+        from hybrid.sat.gradient import GradientSearch
+
+        return {"search": GradientSearch(formula, self.generator(), self.objective), "pace": Pace(steps=8)}
+
+    def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Many | None:
+        pace, rival = state["pace"], self.context.latest(BEST)
+        keep = 1 if self.context.device == "cpu" else _GPU_HAND_OVER
+        found = pace.slice(lambda steps: state["search"].advance(steps, rival and rival.values, keep))
+        best = found[0]
+        if best.unsatisfied == 0:
+            return self.satisfied(best.values)
+        if pace.improved(best.unsatisfied):
+            self.context.publish(BEST, best, score=quality(best))
+            self.context.record(gradient_unsatisfied=best.unsatisfied)
+        self.context.set_weight(pace.weight(rival.unsatisfied if rival else np.inf) / 2)
+        return Many(found) if self.hands_over else None
+
+
+@dataclass
+class Walk(_SlicedLane):
+    def setup(self, context: Context) -> None:
+        super().setup(context)
+        # Loading or compiling the kernels here, and not in a call, lets that work outlast a formula that ends first.
+        from hybrid.sat.walk import load_kernels
+
+        load_kernels()
+
+    def start(self, formula: Formula) -> dict[str, Any]:
+        from hybrid.sat.walk import LocalSearch
+
+        return {"search": LocalSearch(formula, self.generator()), "pace": Pace(steps=10_000)}
+
+    def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | None:
+        search, pace = state["search"], state["pace"]
+        best = pace.slice(search.advance)
+        if offered and best.unsatisfied:
+            best = max(best, search.repair(offered.values, pace.steps // 2 + 1), key=quality)
+        if best.unsatisfied == 0:
+            return self.satisfied(best.values)
+        if pace.improved(best.unsatisfied):
+            self.context.publish(BEST, best, score=quality(best))
+            self.context.record(walk_unsatisfied=best.unsatisfied)
+        self.context.set_weight(pace.weight())
+        return None
+
+
+@dataclass
+class Guided(_SlicedLane):
+    has_gradient: bool = True
+    """Without the gradient lane, guidance is the walk's best assignment or else a random one."""
+
+    def start(self, formula: Formula) -> dict[str, Any]:
+        from hybrid.sat.guided import GuidedSearch
+
+        self.context.set_weight(CDCL_WEIGHT)
+        rng = self.generator()
+        return {"search": GuidedSearch(formula, rng), "rng": rng, "allowance": _GUIDANCE_GRACE_SECONDS, "next": None}
+
+    def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Done | None:
+        search = state["search"]
+        state["next"] = offered or state["next"]
+        start = time.perf_counter()
+        if not search.assuming and (candidate := state["next"] or self._fallback(state["rng"])):
+            search.follow(candidate)
+            state["next"] = None
+        # Guidance that has not paid off soon gets a third of the time, and plain CDCL the rest.
+        assume = search.assuming and state["allowance"] > 0
+        while True:
+            search.advance(assume)
+            if search.model is not None:
+                return self.satisfied(search.model)
+            if search.refuted:
+                return self.refuted()
+            seconds = time.perf_counter() - start
+            if seconds > SLICE_SECONDS:
+                state["allowance"] += -seconds if assume else seconds / 2
+                return None
+
+    def _fallback(self, rng: np.random.Generator) -> Candidate | None:
+        if self.has_gradient:
+            return None
+        if best := self.context.latest(BEST):
+            return Candidate.without_confidence(best.values, best.unsatisfied)
+        values = rng.random(self.formula.variable_count) < 0.5
+        return Candidate.without_confidence(values, self.formula.clause_count)

@@ -1,0 +1,101 @@
+"""Solving many files in one run, which shares one Ray among them and can be resumed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import UsageError
+from hybrid.pipelines import Input, Outcome
+from hybrid.runs.config import build_config
+from hybrid.runs.content import file_digest
+from hybrid.runs.folder import RunFolder, default_folder
+from hybrid.runs.progress import say
+from hybrid.sat.answer import Result
+from hybrid.sat.config import SatConfig
+from hybrid.sat.formula import Formula
+from hybrid.sat.pipeline import build
+from hybrid.sat.solver import read_in_time, to_result
+from hybrid.sat.table import SUFFIXES, ResultTable
+from hybrid.sat.unpack import MAX_BYTES, STANDARD_INPUT
+
+PathLike = str | os.PathLike[str]
+
+
+def solve_files(inputs: PathLike | Iterable[PathLike], **options: Any) -> list[Result]:
+    """Solve files and folders of files, one after another, and write `results.csv` and the models to `out`.
+
+    `options` are those of `solve`; `timeout` is for each file. A bad file gives a result with the status ERROR.
+    """
+    return solve_many(build_config(SatConfig, {"quiet": True, **options, "inputs": inputs}))
+
+
+def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda result: None) -> list[Result]:
+    if config.proof:
+        raise UsageError("--proof takes one formula; run each file on its own")
+    paths = find_formulas(config.inputs)
+    warnings: dict[int, tuple[str, ...]] = {}
+    unread: set[int] = set()
+
+    def load(index: int) -> Formula:
+        try:
+            parsed = read_in_time(paths[index], config)
+        except TimeoutError:
+            unread.add(index)
+            raise UsageError(f"{paths[index]}: the time limit passed while it was being read") from None
+        warnings[index] = parsed.warnings
+        for warning in parsed.warnings:
+            say(f"warning: {warning}")
+        return parsed.formula
+
+    def record(outcome: Outcome) -> None:
+        if (index := outcome.index) is not None:
+            known = None if index in unread else outcome
+            result = to_result(known, str(paths[index]), outcome.seconds, warnings.pop(index, ()))
+            table.add(index, result)
+            on_result(result)
+
+    inputs = (
+        Input(load=functools.partial(load, index), name=str(path), id=_identity(path, config.strict))
+        for index, path in enumerate(paths)
+    )
+    with RunFolder.open(config.out or default_folder("sat"), "sat", config) as folder:
+        table = ResultTable(folder, [str(path) for path in paths])
+        try:
+            build(config, config.timeout).run(inputs, config, out=folder, on_result=record)
+        finally:
+            table.write()
+    return table.results
+
+
+def find_formulas(inputs: Sequence[Path]) -> list[Path]:
+    """The files given, and those under each folder that are named as CNF or as compressed."""
+    if not inputs:
+        raise UsageError("no formula given: name a CNF file, a folder of them, or - for standard input")
+    paths = []
+    for path in inputs:
+        if path.is_dir():
+            files = [one for one in sorted(path.rglob("*")) if not one.is_dir() and not one.name.startswith(".")]
+            found = [one for one in files if SUFFIXES.sub("", one.name) != one.name]
+            if not found:
+                raise UsageError(f"{path}: no .cnf, .dimacs, .gz, .bz2 or .xz file in this folder; name the files")
+            if skipped := sorted(set(files) - set(found)):
+                say(f"warning: {path}: skipped {len(skipped)} not named as CNF, such as {skipped[0].name}")
+            paths += found
+        else:
+            paths.append(path)
+    return list(dict.fromkeys(paths))
+
+
+def _identity(path: Path, strict: bool) -> str:
+    """A file's content. What cannot be read twice, or at all, gets an id that matches nothing."""
+    try:
+        if str(path) != STANDARD_INPUT and path.is_file() and path.stat().st_size <= MAX_BYTES:
+            return file_digest(path) + ("-strict" if strict else "")
+    except OSError:
+        pass  # Reading it will say why.
+    return uuid.uuid4().hex

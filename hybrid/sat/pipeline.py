@@ -1,0 +1,51 @@
+"""The race. Each formula opens a scope, which the first checked answer closes.
+
+cdcl ───────────────────────────────────┐
+GRADIENT ─(best candidates)─▶ walk ─────┼─▶ answer
+    ▲─ best assignment ─┘  └▶ guided ───┘
+"""
+
+from pathlib import Path
+from typing import Any
+
+from hybrid.cluster.machine import Machine, local_machine
+from hybrid.pipelines import Pipeline, Queue
+from hybrid.sat.candidate import quality
+from hybrid.sat.config import SatConfig
+from hybrid.sat.lanes import BEST, Cdcl, Gradient, Guided, Walk
+
+FORMAT_VERSION = 1
+"""Of the verdicts in a run's ledger. No setting changes whether a formula is satisfiable, so none redoes one."""
+
+_MOST_REPLICAS = 8
+
+
+def build(config: SatConfig, time_limit: float | None = None, proofs: Path | None = None) -> Pipeline:
+    lanes, may_refute = set(config.lanes), proofs is None
+    has_gradient, followers = "gradient" in lanes, sorted(lanes & {"walk", "guided"})
+
+    def replicas(machine: Machine) -> int:
+        """The CPU lanes split the cores evenly. Each replica holds a copy of the formula, hence the cap."""
+        return max(1, min(_MOST_REPLICAS, (machine.cpus - has_gradient) // max(1, len(lanes) - has_gradient)))
+
+    here = replicas(local_machine(config.cpus, gpus=0))
+    # A helper that fails, for want of memory say, must not cost the answer that Kissat may still find.
+    helper: dict[str, Any] = {"optional": "cdcl" in lanes}
+    follower = helper.copy()
+    if has_gradient:
+        follower.update(after="gradient", queue=Queue(items=8, keep="best", score=quality))
+    # Booting Ray takes a core for seconds, in which the local lanes answer most easy formulas.
+    boot_after = 2.0 if "walk" in lanes else 0.3 if "cdcl" in lanes else 0.0
+
+    pipeline = Pipeline("sat", settings=FORMAT_VERSION, boot_after=boot_after).scoped(time_limit=time_limit)
+    if "cdcl" in lanes:
+        pipeline.source(Cdcl(proofs), local=True, weight=None, replicas=here)
+    if has_gradient:
+        gradient = Gradient(may_refute, config.objective, hands_over=bool(followers))
+        pipeline.source(gradient, gpus=1, replicas=lambda machine: max(1, machine.gpus), **helper)
+    if "walk" in lanes:
+        pipeline.source(Walk(may_refute), local=True, grace=0.5, replicas=here, **follower)
+    if "guided" in lanes:
+        pipeline.source(Guided(may_refute, has_gradient), replicas=replicas, **follower)
+    publishers, readers = sorted(lanes & {"gradient", "walk"}), sorted(lanes & {"gradient", "guided"})
+    return pipeline.feedback(BEST, publishers, readers) if publishers else pipeline
