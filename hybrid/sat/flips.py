@@ -36,6 +36,8 @@ class State(NamedTuple):
 
     values: NDArray[np.uint8]
     best: NDArray[np.uint8]
+    trail: Indices
+    """The first variables flipped since `best` was last brought up to date."""
     truth: Indices
     """[clause, 2]: how many literals are true, and the XOR of their variables, which names the only one if it is."""
     broken: Indices
@@ -55,7 +57,7 @@ class State(NamedTuple):
     random: NDArray[np.uint64]
 
 
-BROKEN, FEWEST, FLIPS, _HEAVY, _IMPROVERS, _RAISES = range(6)
+BROKEN, FEWEST, FLIPS, _HEAVY, _IMPROVERS, _RAISES, _TRAIL = range(7)
 """Places in `State.counters`. FEWEST is the number of clauses that `State.best` leaves unsatisfied."""
 
 
@@ -72,6 +74,7 @@ def blank_state(formula: Formula, rng: np.random.Generator) -> State:
     return State(
         values=np.zeros(variables, np.uint8),
         best=np.zeros(variables, np.uint8),
+        trail=np.zeros(variables // 16 + 1, np.uint32),
         truth=np.zeros((clauses, 2), np.uint32),
         broken=np.zeros(clauses, np.uint32),
         place=np.zeros(clauses, np.uint32),
@@ -81,7 +84,7 @@ def blank_state(formula: Formula, rng: np.random.Generator) -> State:
         improvers=np.zeros(variables, np.uint32),
         listed=np.zeros(variables, np.uint8),
         flipped_at=np.zeros(variables, np.int64),
-        counters=np.zeros(6, np.int64),
+        counters=np.zeros(7, np.int64),
         random=rng.integers(1, 2**63, 1, np.uint64),
     )
 
@@ -119,11 +122,21 @@ def _add_cost_to_all(clauses: Clauses, state: State, clause: int, change: int) -
 
 
 @_compiled
-def _remember_if_best(state: State) -> None:
-    if state.counters[BROKEN] < state.counters[FEWEST]:
-        state.counters[FEWEST] = state.counters[BROKEN]
-        for variable in range(len(state.values)):
-            state.best[variable] = state.values[variable]
+def _note_flip(state: State, variable: int) -> None:
+    """Keep `best` up to date. Copying it whole at each new record would make the first descent quadratic."""
+    counters = state.counters
+    if counters[_TRAIL] < len(state.trail):
+        state.trail[counters[_TRAIL]] = variable
+    counters[_TRAIL] += 1
+    counters[FLIPS] += 1
+    if counters[BROKEN] < counters[FEWEST]:
+        if counters[_TRAIL] <= len(state.trail):
+            for index in range(counters[_TRAIL]):
+                state.best[state.trail[index]] ^= 1
+        else:
+            for index in range(len(state.values)):
+                state.best[index] = state.values[index]
+        counters[FEWEST], counters[_TRAIL] = counters[BROKEN], 0
 
 
 @_compiled
@@ -133,6 +146,7 @@ def prepare(clauses: Clauses, state: State, weighted: bool) -> None:
         state.counters[counter] = 0
     for variable in range(len(state.values)):
         state.cost[variable] = state.listed[variable] = state.flipped_at[variable] = 0
+        state.best[variable] = state.values[variable]
     for clause in range(len(state.weights)):
         count = owner = 0
         for position in range(clauses.starts[clause], clauses.starts[clause + 1]):
@@ -149,8 +163,7 @@ def prepare(clauses: Clauses, state: State, weighted: bool) -> None:
             state.counters[BROKEN] += 1
             if weighted:
                 _add_cost_to_all(clauses, state, clause, -1)
-    state.counters[FEWEST] = len(state.weights) + 1
-    _remember_if_best(state)
+    state.counters[FEWEST] = state.counters[BROKEN]
 
 
 @_compiled
@@ -195,9 +208,8 @@ def probsat(clauses: Clauses, state: State, chances: NDArray[np.float64], flips:
             broken[np.uint32(count)], place[clause] = clause, count
             count += true == 0
         cost[variable] = breaks
-        state.counters[FLIPS] += 1
         state.counters[BROKEN] = count
-        _remember_if_best(state)
+        _note_flip(state, np.int64(variable))  # type: ignore[arg-type]
 
 
 @_compiled
@@ -214,7 +226,7 @@ def paws(clauses: Clauses, state: State, patience: int, steps: int) -> None:
             variable = _oldest_flat_move(clauses, state)
         if variable >= 0:
             _flip_weighted(clauses, state, variable)
-            _remember_if_best(state)
+            _note_flip(state, variable)
         else:
             _raise_weights(clauses, state)
             if state.counters[_RAISES] % patience == 0:
@@ -258,8 +270,7 @@ def _flip_weighted(clauses: Clauses, state: State, variable: int) -> None:
     code = 2 * variable + state.values[variable]
     after = -state.cost[variable]
     state.values[variable] ^= 1
-    counters[FLIPS] += 1
-    state.flipped_at[variable] = counters[FLIPS]
+    state.flipped_at[variable] = counters[FLIPS] + 1
     for position in range(clauses.occurrence_starts[code], clauses.occurrence_starts[code + 1]):
         clause = clauses.occurrences[position]
         if truth[clause, 0] == 1:

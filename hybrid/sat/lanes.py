@@ -72,7 +72,7 @@ class _SlicedLane(_Lane):
             if simplified.clause_count == 0:
                 return self.satisfied(np.zeros(simplified.variable_count, np.bool_))
             state.update(self.start(simplified))
-        return self.advance(state, min(batch, key=lambda candidate: candidate.unsatisfied, default=None))
+        return self.advance(state, max(batch, key=quality, default=None))
 
     def refuted(self) -> Stop | Done:
         return Stop(Verdict(None)) if self.may_refute else Done()
@@ -157,7 +157,7 @@ class Guided(_SlicedLane):
 
     def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Done | None:
         search = state["search"]
-        state["next"] = offered or state["next"]
+        state["next"] = max(filter(None, (offered, state["next"])), key=quality, default=None)
         start = time.perf_counter()
         if not search.assuming and (candidate := state["next"] or self._fallback(state["rng"])):
             search.follow(candidate)

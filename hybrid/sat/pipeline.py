@@ -33,7 +33,7 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
     helper: dict[str, Any] = {"optional": "cdcl" in lanes}
     follower = helper.copy()
     if has_gradient:
-        follower.update(after="gradient", queue=Queue(items=8, keep="best", score=quality))
+        follower.update(after="gradient", batch=1, queue=Queue(items=8, keep="best", score=quality))
     # Booting Ray takes a core for seconds, in which the local lanes answer most easy formulas.
     boot_after = 2.0 if "walk" in lanes else 0.3 if "cdcl" in lanes else 0.0
 
@@ -42,7 +42,7 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
         pipeline.source(Cdcl(proofs), local=True, weight=None, replicas=here)
     if has_gradient:
         gradient = Gradient(may_refute, config.objective, hands_over=bool(followers))
-        pipeline.source(gradient, gpus=1, replicas=lambda machine: max(1, machine.gpus), **helper)
+        pipeline.source(gradient, gpus=1, replicas=lambda machine: machine.gpus or 1, **helper)
     if "walk" in lanes:
         pipeline.source(Walk(may_refute), local=True, grace=0.5, replicas=here, **follower)
     if "guided" in lanes:

@@ -71,7 +71,7 @@ class LocalSearch:
         walker.record = min(walker.record, found.unsatisfied)
         lag = (walker.record + 1) / (self._leader.record + 1)
         # The tuned probSAT trails early on large random formulas and wins late, so it keeps a large share.
-        walker.credit += min(lag, 1.5) / 3 if walker is self._walkers[0] else min(lag**2, 8)
+        walker.credit += min(8, max(1 / 3, lag / 8) if walker is self._walkers[0] else lag**2)
         return found
 
     def repair(self, values: Assignment, steps: int) -> Candidate:
