@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,11 @@ _GPU_HAND_OVER = 8
 _GUIDANCE_GRACE_SECONDS = 3.0
 
 
+@dataclass(kw_only=True)
 class _Lane:
+    most_literals: float = math.inf
+    """Past this size, a copy of the formula for every replica would take the memory that the first solver needs."""
+
     def setup(self, context: Context) -> None:
         self.context = context
 
@@ -36,6 +41,11 @@ class _Lane:
     def generator(self) -> np.random.Generator:
         return np.random.default_rng([self.context.seed, self.context.replica, self.context.restarts])
 
+    def sits_out(self) -> bool:
+        if too_large := len(self.formula.literals) > self.most_literals:
+            self.context.warn(f"memory is short for over {self.most_literals:,.0f} literals, so one solver runs alone")
+        return too_large
+
     def satisfied(self, values: Assignment) -> Stop:
         return Stop(Verdict(Model.checked(self.formula, values)))
 
@@ -46,9 +56,11 @@ class Cdcl(_Lane):
 
     proofs: Path | None = None
 
-    def __call__(self) -> Stop:
+    def __call__(self) -> Stop | Done:
         from hybrid.sat.cdcl import solve_unguided, solve_with_proof
 
+        if self.context.replica > 0 and self.sits_out():
+            return Done()
         variant, seed, proof = self.context.replica, self.context.seed, None
         if self.proofs is None:
             values = solve_unguided(self.formula, variant, seed)
@@ -66,6 +78,8 @@ class _SlicedLane(_Lane):
     def __call__(self, batch: Sequence[Candidate] = ()) -> Any:
         state = self.context.state
         if not state:
+            if self.sits_out():
+                return Done()
             if not self.formula.widths.all():
                 return self.refuted()
             simplified = self.formula.simplified()

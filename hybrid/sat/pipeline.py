@@ -5,6 +5,7 @@ GRADIENT ─(best candidates)─▶ walk ─────┼─▶ answer
     ▲─ best assignment ─┘  └▶ guided ───┘
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,23 @@ FORMAT_VERSION = 1
 """Of the verdicts in a run's ledger. No setting changes whether a formula is satisfiable, so none redoes one."""
 
 _MOST_REPLICAS = 8
+_BYTES_PER_LITERAL = 120
+"""About what one replica of any lane needs."""
 
 
 def build(config: SatConfig, time_limit: float | None = None, proofs: Path | None = None) -> Pipeline:
     lanes, may_refute = set(config.lanes), proofs is None
-    has_gradient, followers = "gradient" in lanes, sorted(lanes & {"walk", "guided"})
+    has_gradient = "gradient" in lanes
 
     def replicas(machine: Machine) -> int:
         """The CPU lanes split the cores evenly. Each replica holds a copy of the formula, hence the cap."""
         return max(1, min(_MOST_REPLICAS, (machine.cpus - has_gradient) // max(1, len(lanes) - has_gradient)))
 
-    here = replicas(local_machine(config.cpus, gpus=0))
-    # A helper that fails, for want of memory say, must not cost the answer that Kissat may still find.
-    helper: dict[str, Any] = {"optional": "cdcl" in lanes}
-    follower = helper.copy()
+    here = local_machine(config.cpus, gpus=0)
+    # No other lane may cost the answer that Kissat would find, by failing or by taking its memory.
+    optional = "cdcl" in lanes
+    fitting = here.memory / (_BYTES_PER_LITERAL * replicas(here) * len(lanes)) if optional else math.inf
+    follower: dict[str, Any] = {"optional": optional}
     if has_gradient:
         follower.update(after="gradient", batch=1, queue=Queue(items=8, keep="best", score=quality))
     # Booting Ray takes a core for seconds, in which the local lanes answer most easy formulas.
@@ -39,13 +43,14 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
 
     pipeline = Pipeline("sat", settings=FORMAT_VERSION, boot_after=boot_after).scoped(time_limit=time_limit)
     if "cdcl" in lanes:
-        pipeline.source(Cdcl(proofs), local=True, weight=None, replicas=here)
+        pipeline.source(Cdcl(proofs, most_literals=fitting), local=True, weight=None, replicas=replicas(here))
     if has_gradient:
-        gradient = Gradient(may_refute, config.objective, hands_over=bool(followers))
-        pipeline.source(gradient, gpus=1, replicas=lambda machine: machine.gpus or 1, **helper)
+        gradient = Gradient(may_refute, config.objective, bool(lanes & {"walk", "guided"}), most_literals=fitting)
+        pipeline.source(gradient, gpus=1, replicas=lambda machine: machine.gpus or 1, optional=optional)
     if "walk" in lanes:
-        pipeline.source(Walk(may_refute), local=True, grace=0.5, replicas=here, **follower)
+        walk = Walk(may_refute, most_literals=fitting)
+        pipeline.source(walk, local=True, grace=0.5, replicas=replicas(here), **follower)
     if "guided" in lanes:
-        pipeline.source(Guided(may_refute, has_gradient), replicas=replicas, **follower)
+        pipeline.source(Guided(may_refute, has_gradient, most_literals=fitting), replicas=replicas, **follower)
     publishers, readers = sorted(lanes & {"gradient", "walk"}), sorted(lanes & {"gradient", "guided"})
     return pipeline.feedback(BEST, publishers, readers) if publishers else pipeline

@@ -10,12 +10,12 @@ import pytest
 from pysat.formula import CNF, WCNF, CNFPlus
 
 from hybrid.errors import UsageError
-from hybrid.pipelines import Context, Done
+from hybrid.pipelines import Context, Done, Stop
 from hybrid.sat import solve, solve_files
 from hybrid.sat.candidate import Candidate
 from hybrid.sat.config import LANES
 from hybrid.sat.formula import Formula
-from hybrid.sat.lanes import Guided, Walk
+from hybrid.sat.lanes import Cdcl, Guided, Walk
 
 QUICK = {"executor": "inline", "lanes": "cdcl"}
 
@@ -114,6 +114,15 @@ def test_only_cdcl_may_refute_when_a_proof_is_wanted(lane, clauses):
     context.shared = Formula.from_clauses(clauses)
     stage.setup(context)
     assert isinstance(stage(), Done)
+
+
+def test_first_solver_runs_alone_when_memory_is_short():
+    def call(stage, replica):
+        stage.setup(context := Context(shared=Formula.from_clauses([[1, 2], [-1]]), replica=replica))
+        return type(stage()), len(context.effects.warnings)
+
+    assert call(Cdcl(most_literals=2), 0) == call(Cdcl(most_literals=3), 1) == (Stop, 0)
+    assert call(Cdcl(most_literals=2), 1) == call(Guided(most_literals=2), 0) == (Done, 1)
 
 
 def test_proof_is_written_only_for_unsat_and_again_on_a_rerun(oracle, tmp_path):
