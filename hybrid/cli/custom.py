@@ -9,6 +9,7 @@ from typing import Any
 from hybrid.cli.flags import parse
 from hybrid.errors import UsageError
 from hybrid.pipelines import Outcome, Pipeline, RunConfig, load
+from hybrid.pipelines.usercode import located
 from hybrid.runs.config import config_fields
 from hybrid.runs.folder import default_folder
 from hybrid.runs.plain import untagged
@@ -21,9 +22,11 @@ def main(argv: list[str]) -> int:
     own_type = _config_type(build, target)
     prog, description = f"hybrid run {target}", inspect.getdoc(build)
     config = parse(_with_run_flags(own_type), flags, prog=prog, description=description, docs_from=own_type)
-    built = (
-        build(own_type(**{name: getattr(config, name) for name in config_fields(own_type)})) if own_type else build()
-    )
+    own = {name: getattr(config, name) for name in config_fields(own_type)} if own_type else {}
+    try:
+        built = build(own_type(**own)) if own_type else build()
+    except Exception as error:
+        raise located(error, target.rpartition(":")[0]) from error
     match built:
         case Pipeline() as pipeline:
             items = ()

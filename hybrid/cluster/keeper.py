@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 from hybrid.cluster.lifetime import adopt_orphans, kill_descendants, reap_children
@@ -52,6 +53,7 @@ def _boot(request: dict[str, Any]) -> None:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
+        setup_worker_path=str(Path(__file__).with_name("launcher.py")),
         resource_isolation_config=ResourceIsolationConfig(),
     )
     node = QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False, ray_init_cluster=True)

@@ -22,9 +22,13 @@ _ENVIRONMENT = {
     # Every actor has variables of its own, so a worker started in advance would never be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
+    # Ray would give workers so low a priority that any other program on the machine starves them.
+    "RAY_worker_niceness": "0",
+    # By default a consumed item stays in the store for up to a second, outside any queue's bound.
+    "RAY_free_objects_period_milliseconds": "0",
 }
+# Nothing reads a private Ray's metrics or task events.
+_SILENT = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 # Socket paths below Ray's folder may not pass 107 bytes.
 _LONGEST_PARENT = 20
 
@@ -48,7 +52,7 @@ class PrivateRay:
                 stdout=log,
                 stderr=log,
                 pass_fds=[write],
-                env=os.environ | _ENVIRONMENT | self._auth,
+                env=os.environ | _ENVIRONMENT | _SILENT | self._auth,
                 process_group=0,  # Ctrl-C is for the driver alone.
             )
         os.close(write)
@@ -89,7 +93,7 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
 
-    wanted = auth | {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+    wanted = auth | _SILENT
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     flags = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
     os.environ.update(wanted)

@@ -18,7 +18,8 @@ class Session:
         self._private: PrivateRay | None = None
         self._joined = False
         address = address or os.environ.get("RAY_ADDRESS")
-        running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        # An abandoned boot may still be importing Ray in its thread.
+        running = hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
         self.is_private = not running and address in (None, "", "local")
         if self.is_private:
             self.machine = local_machine(cpus, gpus)

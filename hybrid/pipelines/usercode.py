@@ -52,12 +52,19 @@ def _import(path: Path, shown: str) -> Any:
         spec.loader.exec_module(module)
     except Exception as error:
         del sys.modules[name]
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise UsageError(f"{shown}, line {line}: {type(error).__name__}: {error}") from error
+        raise located(error, shown) from error
     if not is_importable:
         cloudpickle.register_pickle_by_value(module)
     return module
+
+
+def located(error: Exception, file: str) -> UsageError:
+    """An error from a user's code, as one line that names the last line of `file` that led to it."""
+    path = str(Path(file).expanduser().resolve())
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+    line = lines[-1] if lines else getattr(error, "lineno", 1)
+    cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    return UsageError(f"{file}, line {line}: {cause}")
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,18 @@ _HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints
 
 
 def default_folder(pipeline: str) -> Path:
-    """A new `runs/PIPELINE-TIMESTAMP`, which is free even when two runs start in the same second."""
+    """Create `runs/PIPELINE-TIMESTAMP`. Runs that start in the same second get a folder each."""
     stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
     path, count = Path("runs", stem), 1
-    while path.exists():
-        count += 1
-        path = Path("runs", f"{stem}-{count}")
-    return path
+    while True:
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            count += 1
+            path = Path("runs", f"{stem}-{count}")
+        except OSError as error:
+            raise UsageError(f"cannot create {path}: {error.strerror}; name another folder with --out") from None
 
 
 def check_artifact_name(name: str) -> None:

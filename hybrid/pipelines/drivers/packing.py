@@ -1,7 +1,11 @@
 """Items as bytes. Each is pickled alone, so that a consumer opens only its own and a bad one fails alone."""
 
+import io
+import marshal
 import math
 import pickle
+import types
+from collections import ChainMap
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +18,15 @@ from hybrid.pipelines.scheduler.messages import Parcel
 
 class PackingError(Exception):
     pass
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle drops the file's name, and a traceback from a script's stage would then show no line."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)
 
 
 class Packed:
@@ -41,11 +54,12 @@ class Packed:
 def pack(value: Any, copy: bool = True) -> Packed:
     """Without `copy`, the result shares memory with the value's arrays, and must be sent before they change."""
     buffers: list[pickle.PickleBuffer] = []
+    head = io.BytesIO()
     try:
-        head = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
     except Exception as error:
         raise PackingError(f"a {type(value).__name__} cannot be sent to another process: {error}") from error
-    return Packed(head, [bytes(buffer.raw()) if copy else buffer.raw() for buffer in buffers])
+    return Packed(head.getvalue(), [bytes(buffer.raw()) if copy else buffer.raw() for buffer in buffers])
 
 
 def map_payloads(payload: Any, change: Callable[[Any], Any]) -> Any:

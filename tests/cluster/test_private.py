@@ -1,0 +1,156 @@
+"""Whole programs that start a Ray of their own."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hybrid import UsageError
+from hybrid.cluster.machine import Machine, Node
+from hybrid.cluster.session import _join
+
+PRELUDE = """
+import os, pathlib, sys, time
+from hybrid.pipelines import *
+
+def hold(batch):
+    if batch == [2] and not os.path.exists("holding"):
+        pathlib.Path("holding").touch()
+        time.sleep(1000)
+    return batch
+
+def build():
+    return Pipeline("p").stage(lambda batch: batch, "local", local=True).stage(hold, batch=1), range(4)
+"""
+
+
+class Program:
+    """Every process that it starts inherits a marked home folder, by which they are found."""
+
+    def __init__(self, folder):
+        self.folder, self.home = folder, folder / uuid.uuid4().hex
+        self.home.mkdir()
+        (folder / "own.py").write_text(PRELUDE)
+
+    def start(self, *argv):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        # Ray retitles its processes, which would otherwise wipe the environment that /proc shows.
+        environment |= {"HOME": str(self.home), "SPT_NOENV": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, *argv], cwd=self.folder, env=environment, process_group=0, **pipes)
+
+    def run_own(self, *flags):
+        return self.start("-m", "hybrid", "run", "own.py:build", "--out", "out", *flags)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+
+@pytest.fixture
+def program(tmp_path):
+    program = Program(tmp_path)
+    yield program
+    for process in program.processes():
+        process.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def wait_for_two_results(program, driver):
+    def has_two():
+        assert driver.poll() is None, driver.stderr.read()
+        return (program.folder / "holding").exists() and (program.folder / "out/ledger.jsonl").read_text().count(
+            "\n"
+        ) == 2
+
+    wait_until(has_two)
+
+
+def assert_resumes(program):
+    output, _ = program.run_own("--executor", "inline").communicate()
+    assert output.split() == ["0", "1", "2", "3"]
+    assert json.loads((program.folder / "out/summary.json").read_text())["outcomes"]["resumed"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_private_ray_keeps_to_loopback_and_an_interrupt_leaves_only_a_folder_that_resumes(program, number):
+    driver = program.run_own("--quiet")
+    wait_for_two_results(program, driver)
+    processes = program.processes()
+    assert {"raylet", "gcs_server"} < {process.name() for process in processes}
+    assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
+    sockets = [one for process in processes for one in process.net_connections()]
+    addresses = {address.ip for one in sockets for address in (one.laddr, one.raddr) if address}
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+    os.killpg(driver.pid, number)
+    assert driver.communicate()[1] == "interrupted; to resume, run the same command with --out out\n"
+    assert (driver.returncode, program.processes(), list(program.home.iterdir())) == (130, [], [])
+    assert json.loads((program.folder / "out/summary.json").read_text())["status"] == "interrupted"
+    assert_resumes(program)
+
+
+def test_nothing_outlives_a_driver_that_is_killed(program):
+    driver = program.run_own()
+    wait_for_two_results(program, driver)
+    keeper = next(one for one in program.processes() if "hybrid.cluster.keeper" in " ".join(one.cmdline()))
+    ray_folder = Path(json.loads(keeper.cmdline()[-1])["folder"])
+    driver.kill()
+    driver.communicate()
+    wait_until(lambda: not program.processes())
+    assert not ray_folder.exists()
+    assert_resumes(program)
+
+
+def test_an_unguarded_script_can_abandon_a_boot_and_then_run_twice_with_fractional_gpus(program):
+    script = PRELUDE + (
+        "race = Pipeline('race').source(lambda: Stop('local'), 'quick', local=True).source(lambda: None, 'slow')\n"
+        "print(race.run(quiet=True).results)\n"
+        "class Look:\n"
+        "    def __call__(self, batch):\n"
+        "        names = 'CUDA_VISIBLE_DEVICES', 'XLA_PYTHON_CLIENT_PREALLOCATE'\n"
+        "        return [[*one, *map(os.environ.get, names)] for one in batch]\n"
+        "print(Pipeline('p').stage(Look(), gpus=0.5).stage(Look(), 'b', gpus=0.5).run([[]], gpus=1, quiet=True).results)\n"
+        "print(Pipeline('p').stage(Look()).run([[]], cpus=1, gpus=1, quiet=True).results)\n"
+        "print(sys.modules['ray'].is_initialized(), 'RAY_AUTH_TOKEN' in os.environ)\n"
+    )
+    (program.folder / "script.py").write_text(script)
+    output, errors = program.start("script.py").communicate()
+    assert errors == ""
+    assert output.splitlines() == ["['local']", "[['0', 'false', '0', 'false']]", "[['', None]]", "False False"]
+    assert program.processes() == []
+
+
+def test_an_address_that_cannot_be_reached_is_refused():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{closed.getsockname()[1]}", "127.0.0.1", "ray://127.0.0.1:1"):
+            with pytest.raises(UsageError, match=f"--address {address}: "):
+                _join(address)
+
+
+def test_a_cluster_can_be_used_in_part_but_not_beyond_its_gpus():
+    cluster = Machine(64, (Node(2, 1), Node(2, 1)))
+    assert cluster.limited(8, 3) == Machine(8, (Node(2, 1), Node(1, 1)))
+    with pytest.raises(UsageError, match="the Ray cluster has 4"):
+        cluster.limited(None, 5)

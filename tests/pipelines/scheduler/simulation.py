@@ -1,0 +1,195 @@
+"""A made-up machine that obeys the scheduler and checks its bounds after every step.
+
+A stage here is a function `(payload, call) -> Result`, which may raise Raise or Crash.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
+
+from hybrid.cluster.machine import Machine, Node
+from hybrid.pipelines.placement import place
+from hybrid.pipelines.scheduler import messages as m
+from hybrid.pipelines.scheduler.core import Scheduler
+
+
+class Raise(Exception):
+    pass
+
+
+class Crash(Exception):
+    pass
+
+
+class Simulation:
+    def __init__(self, pipeline, inputs=(), cpus=2, gpus=0, serial=False, seconds=None, seed=0, **options):
+        self.graph = pipeline._graph
+        self.graph.check()
+        self.plan = place(self.graph, Machine(cpus, (Node(gpus, 1 << 40),)), serial)
+        self.random = random.Random(seed)
+        self.seconds = seconds or (lambda call: 0.01 * max(1, len(call.inputs or ())))
+        self.startup = options.pop("startup", 0.0)
+        self.size = options.pop("size", 100)
+        self.deaths = options.pop("deaths", 0)
+        self.interrupt_at = options.pop("interrupt_at", None)
+        self.scheduler = Scheduler(self.graph, self.plan, **options)
+        self.inputs = enumerate(inputs)
+        self.now = 0.0
+        self.calls, self.resolved, self.kills, self.launches, self.notices = [], [], [], [], []
+        self.running = {}
+        self.fullest = Counter()
+        self.most_cores = 0
+        self.admitted = 0
+        self.end = None
+        self._agenda, self._order = [], itertools.count()
+        self._ended = defaultdict(set)
+
+    def parcel(self, value, producer):
+        stages = self.graph.consumers(producer)
+        keys = {stage.name: stage.key(value) for stage in stages if stage.key}
+        scores = {stage.name: stage.queue.score(value) for stage in stages if stage.queue.score}
+        return m.Parcel(value, self.size, keys, scores, repr(value))
+
+    def at(self, delay, action):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
+
+    def run(self):
+        if self.interrupt_at is not None:
+            self.at(self.interrupt_at, lambda: self.scheduler.handle(self.now, m.Interrupt()))
+        for _ in range(self.deaths):
+            self.at(self.random.expovariate(3), self.kill_somebody)
+        for _ in range(200_000):
+            while self.scheduler.wants_input():
+                self.admit()
+            for decision in self.scheduler.decide(self.now):
+                self.obey(decision)
+            self.check()
+            if self.end:
+                assert not self.running
+                return self
+            if self.scheduler.wants_input():
+                continue
+            wake = min(self.scheduler.wake_at(), self._agenda[0][0] if self._agenda else math.inf)
+            assert wake < math.inf, f"deadlock at {self.now}: {self.scheduler.summary()}"
+            self.now = wake
+            if self._agenda and self._agenda[0][0] <= wake:
+                heapq.heappop(self._agenda)[2]()
+        raise AssertionError("livelock")
+
+    def admit(self):
+        index, value = next(self.inputs, (None, None))
+        self.admitted += index is not None
+        event = m.InputEnded() if index is None else m.Admitted(index, self.parcel(value, "<input>"))
+        self.scheduler.handle(self.now, event)
+
+    def obey(self, decision):
+        assert self.end is None
+        match decision:
+            case m.Launch(replica):
+                assert replica not in self.running
+                self.launches.append((self.now, replica))
+                self.running[replica] = deque()
+                self.at(self.startup, lambda: self.scheduler.handle(self.now, m.Ready(replica)))
+            case m.Call():
+                self.calls.append((self.now, decision))
+                self.running[decision.replica].append(decision)
+                if len(self.running[decision.replica]) == 1:
+                    self.begin(decision)
+            case m.Kill(replica):
+                self.kills.append((self.now, replica))
+                del self.running[replica]
+            case m.Resolved():
+                self.resolved.append(decision)
+            case m.Notice():
+                self.notices.append(decision)
+            case m.Finish():
+                self.end = decision
+
+    def begin(self, call):
+        seconds = self.seconds(call)
+        self.at(seconds, lambda: self.complete(call, seconds))
+
+    def complete(self, call, seconds):
+        queue = self.running.get(call.replica)
+        if not queue:
+            return
+        spec = self.graph[call.replica.stage]
+        event = m.Returned(call.replica, seconds)
+        try:
+            if call.inputs is not None and call.scope not in self._ended[call.replica]:
+                view = SimpleNamespace(
+                    sim=self, event=event, replica=call.replica, scope=call.scope, inputs=call.inputs
+                )
+                event.results = [spec.stage(one, view) for one in ([call.inputs] if spec.source else call.inputs)]
+                if any(one.stop or one.done for one in event.results):
+                    self._ended[call.replica].add(call.scope)
+        except Raise:
+            event.fault = m.Fault("raised")
+        except Crash:
+            queue.clear()
+            self.scheduler.handle(self.now, m.Died(call.replica, m.Fault("crashed")))
+            return
+        queue.popleft()
+        if queue:
+            self.begin(queue[0])
+        self.scheduler.handle(self.now, event)
+
+    def kill_somebody(self):
+        if self.running:
+            replica = self.random.choice(sorted(self.running))
+            self.running[replica].clear()
+            self.scheduler.handle(self.now, m.Died(replica, m.Fault("killed")))
+
+    def check(self):
+        assert all(len(queue) <= 2 for queue in self.running.values())
+        counts = Counter(replica.stage for replica in self.running)
+        assert all(count <= self.plan.stages[name].most for name, count in counts.items())
+        busy = [self.graph[replica.stage] for replica, queue in self.running.items() if queue]
+        places = [self.plan.stages[spec.name] for spec in busy if spec.weight is not None]
+        cores = sum(one.cores for one in places if not one.gpus)
+        self.most_cores = max(self.most_cores, cores)
+        if not self.scheduler.flow.end:
+            assert cores <= self.plan.cores
+            assert not self.plan.serial or sum(not spec.local for spec in busy) <= 1
+        assert not self.graph.window or len(self.scheduler.flow.jobs) <= self.graph.window
+        for name, pool in self.scheduler.pools.items():
+            items = [item for lane in pool.inbox.lanes.values() for item in lane.items]
+            assert (len(items), sum(item.size for item in items)) == (pool.inbox.items, pool.inbox.bytes)
+            self.fullest[name] = max(self.fullest[name], len(items))
+
+    def calls_of(self, stage):
+        return [call for _, call in self.calls if call.replica.stage == stage]
+
+    def values(self):
+        return [value for one in self.resolved for value in one.values]
+
+
+def give(call, *values):
+    return m.Result([call.sim.parcel(value, call.replica.stage) for value in values])
+
+
+def same(value, call):
+    return give(call, value)
+
+
+def split(call, whole, parts):
+    join = call.sim.graph.join_of(call.replica.stage)
+    keys = {join.name: join.key(whole)} if join.key else {}
+    return m.Result([call.sim.parcel(part, call.replica.stage) for part in parts], m.Parcel(whole, 1, keys))
+
+
+class Counting:
+    """A source that gives `(name, replica, 0)` and so on, `count` times per replica and scope."""
+
+    def __init__(self, count):
+        self.count, self.given = count, Counter()
+
+    def __call__(self, batch, call):
+        who = call.scope, call.replica.number
+        if self.given[who] >= self.count:
+            return m.Result(done=True)
+        self.given[who] += 1
+        return give(call, (call.replica.stage, call.replica.number, self.given[who] - 1))
