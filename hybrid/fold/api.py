@@ -60,7 +60,7 @@ def run(config: FoldConfig) -> FoldResult:
             for query in groups[outcome.index]:
                 if outcome.status == "done":
                     results.succeed(query, outcome.values[0])
-                else:
+                elif outcome.status == "failed":
                     results.fail(query, query.error or f'"{query.id}": {outcome.error}')
 
         items = (_input(group[0], store) for group in groups)

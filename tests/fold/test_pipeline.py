@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import hybrid.fold
 from hybrid.cli.main import main
 from hybrid.errors import UsageError
+from hybrid.fold.results import Results
 
 PROTEINS = {
     "gb1": "MTYKLILNGKTLKGETTTEAVDAATAEKVFKQYANDNGVDGEWTYDDATKTFTVTE",
@@ -120,6 +122,23 @@ def test_cut_off_files_are_made_again(fold, kept):
     result, work = fold(PROTEINS)
     assert work == {"search": 2, "predict": 1}
     assert outputs(result) == before
+
+
+def test_an_interrupt_fails_no_query_and_the_next_run_finishes_the_rest(fold, tmp_path, monkeypatch):
+    succeed = Results.succeed
+
+    def succeed_then_interrupt(*arguments):
+        succeed(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Results, "succeed", succeed_then_interrupt)
+        fold(PROTEINS | {"long": "A" * 60, "short": "ACDEF"}, db=[])
+    rows = list(csv.DictReader((tmp_path / "run/results.csv").read_text().splitlines()))
+    assert {row["status"] for row in rows} == {"ok"}
+    result, work = fold(PROTEINS | {"long": "A" * 60, "short": "ACDEF"}, db=[])
+    assert 0 < work["predict"] == 5 - len(rows)
+    assert [row.status for row in result.table] == ["ok"] * 5
 
 
 def test_a_query_that_turns_bad_loses_its_old_files(fold):
