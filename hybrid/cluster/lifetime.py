@@ -8,15 +8,13 @@ import sys
 import time
 from pathlib import Path
 
-import hybrid
-
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 
 
 def python_command(module: str) -> list[str]:
     """Runs `module.main()` from this very copy of the package, whatever the working folder holds."""
-    root = str(Path(hybrid.__file__).parent.parent)
+    root = str(Path(__file__).parents[2])
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); from {module} import main; main()"]
 
 

@@ -29,6 +29,13 @@ _ENVIRONMENT = {
 }
 # Nothing reads a private Ray's metrics or task events.
 _SILENT = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_DRIVER_FLAGS = {
+    "ENABLE_RAY_CLUSTER": False,
+    # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+    # SIGTERM is an orderly stop, for which Ray would print a native stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
+}
 # Socket paths below Ray's folder may not pass 107 bytes.
 _LONGEST_PARENT = 20
 
@@ -95,10 +102,9 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
 
     wanted = auth | _SILENT
     before = {name: os.environ[name] for name in wanted if name in os.environ}
-    flags = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    flags = {name: getattr(ray_constants, name) for name in _DRIVER_FLAGS}
     os.environ.update(wanted)
-    # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    vars(ray_constants).update(_DRIVER_FLAGS)
     reread()
     try:
         yield
@@ -106,7 +112,7 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
         for name in wanted:
             os.environ.pop(name, None)
         os.environ.update(before)
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = flags
+        vars(ray_constants).update(flags)
         reread()
 
 

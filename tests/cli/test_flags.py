@@ -39,7 +39,8 @@ YAML = "files: [x, y]\ndb: a,b\nlanes: b, a\nmax-steps: 1_000_000\nrate: 1e-3\nl
 
 
 def test_flags_keywords_and_the_saved_copy_give_the_same_config(tmp_path):
-    assert flags(*["x", "--db", "a,b", "y", "--lanes", "b,a", "--max-steps", "1e6", "--rate", "0.001", "--label", "no", "--no-shuffle"]) == EXPECTED
+    typed = "x --db a,b y --lanes b,a --max-steps 1e6 --rate 0.001 --label no --no-shuffle"
+    assert flags(*typed.split()) == EXPECTED
     keywords = {"files": ["x", "y"], "db": "a,b", "lanes": "b,a", "max_steps": 1e6, "rate": 1e-3}
     assert build_config(Config, keywords | {"label": "no", "shuffle": False}) == EXPECTED
     (tmp_path / "saved.yaml").write_text(config_text(EXPECTED))

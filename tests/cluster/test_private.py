@@ -130,7 +130,8 @@ def test_an_unguarded_script_can_abandon_a_boot_and_then_run_twice_with_fraction
         "    def __call__(self, batch):\n"
         "        names = 'CUDA_VISIBLE_DEVICES', 'XLA_PYTHON_CLIENT_PREALLOCATE'\n"
         "        return [[*one, *map(os.environ.get, names)] for one in batch]\n"
-        "print(Pipeline('p').stage(Look(), gpus=0.5).stage(Look(), 'b', gpus=0.5).run([[]], gpus=1, quiet=True).results)\n"
+        "halves = Pipeline('p').stage(Look(), gpus=0.5).stage(Look(), 'b', gpus=0.5)\n"
+        "print(halves.run([[]], gpus=1, quiet=True).results)\n"
         "print(Pipeline('p').stage(Look()).run([[]], cpus=1, gpus=1, quiet=True).results)\n"
         "print(sys.modules['ray'].is_initialized(), 'RAY_AUTH_TOKEN' in os.environ)\n"
     )

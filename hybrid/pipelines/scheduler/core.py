@@ -60,7 +60,7 @@ class Scheduler:
         return self.flow.wants_input()
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        return {name: pool.summary() for name, pool in self.pools.items()}
+        return {name: pool.summary(self.flow.now) for name, pool in self.pools.items()}
 
     def handle(self, now: float, event: Event) -> None:
         self._pass_time(now)

@@ -110,12 +110,14 @@ class Pool:
         self.seconds[self.idleness] += seconds * len(self.idle)
         self.seconds["startup"] += seconds * len(self.starting)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, now: float) -> dict[str, Any]:
+        running = sum(now - replica.flights[0].began for replica in self.busy.values())
+        times = self.seconds | {"busy": self.seconds["busy"] + running}
         return {
             "device": self.place.device,
             "replicas": len(self.launches),
             **self.counts,
-            **{f"{name}_seconds": round(seconds, 4) for name, seconds in self.seconds.items()},
+            **{f"{name}_seconds": round(seconds, 4) for name, seconds in times.items()},
             "queued": self.inbox.items,
         }
 
