@@ -1,6 +1,6 @@
 """The process that owns a private Ray.
 
-Ray boots in a child of this process, so the driver can abandon a boot at any moment. When the driver closes the
+Ray boots in a child of this process, so the driver can abandon a boot at any moment. When the driver writes to the
 keeper's standard input, or is killed, the keeper kills every process below it and removes Ray's files.
 """
 
@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from hybrid.cluster.lifetime import adopt_orphans, kill_descendants, reap_children
+from hybrid.cluster.lifetime import adopt_orphans, die_with_parent, kill_descendants, reap_children
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     # The driver takes the end of this pipe as a failed boot, so only the booting process may hold it.
     os.close(request["pipe"])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.stdin.buffer.read()
+    sys.stdin.buffer.read(1)
     kill_descendants(os.getpid())
     reap_children()
     shutil.rmtree(request["folder"], ignore_errors=True)
@@ -37,6 +37,7 @@ def main() -> None:
 
 
 def _boot(request: dict[str, Any]) -> None:
+    die_with_parent()
     os.set_inheritable(request["pipe"], False)
     from ray._private.node import Node
     from ray._private.parameter import RayParams

@@ -87,7 +87,8 @@ class PrivateRay:
             try:
                 self._undo.close()
             finally:
-                self._keeper.communicate()
+                # Closing the pipe would not do, since a fork of this process may hold it open.
+                self._keeper.communicate(b"\n")
 
 
 @contextlib.contextmanager

@@ -35,6 +35,9 @@ class Recorder:
         self._synced = self._shown = 0.0
         self._ledger = Ledger(folder.path / "ledger.jsonl") if folder else None
         self._events = JsonLines(folder.path / "events.jsonl") if folder else None
+        if folder:
+            # If this run is killed, the last one's summary must not stand for it.
+            (folder.path / "summary.json").unlink(missing_ok=True)
         self.states = {
             spec.name: state
             for spec in graph.stages

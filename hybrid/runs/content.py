@@ -163,7 +163,7 @@ def _reduced(value: Any) -> list[Any]:
     """What pickle would save of an object."""
     try:
         reduced = value.__reduce_ex__(4)
-    except TypeError:
+    except Exception:  # noqa: BLE001 - Each class refuses to be pickled in its own way.
         # Descriptors, patterns and ufuncs describe themselves. Anything that only has an address is never equal.
         text = repr(value)
         return [uuid.uuid4().hex if " at 0x" in text else text]

@@ -36,13 +36,15 @@ def build():
 class Program:
     """Every process that it starts inherits a marked home folder, by which they are found."""
 
+    keeps_ray_variables = False
+
     def __init__(self, folder):
         self.folder, self.home = folder, folder / uuid.uuid4().hex
         self.home.mkdir()
         (folder / "own.py").write_text(PRELUDE)
 
     def start(self, *argv):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        environment = {key: value for key, value in os.environ.items() if self.keeps_ray_variables or "RAY_" not in key}
         # Ray retitles its processes, which would otherwise wipe the environment that /proc shows.
         environment |= {"HOME": str(self.home), "SPT_NOENV": "1"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -140,6 +142,17 @@ def test_an_unguarded_script_can_abandon_a_boot_and_then_run_twice_with_fraction
     assert errors == ""
     assert output.splitlines() == ["['local']", "[['0', 'false', '0', 'false']]", "[['', None]]", "False False"]
     assert program.processes() == []
+
+
+def test_a_run_joins_a_cluster_by_its_address_and_leaves_it_running(program, ray_cluster, monkeypatch):
+    import ray
+
+    (program.folder / "holding").touch()
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    program.keeps_ray_variables = True
+    output, errors = program.run_own("--address", ray.get_runtime_context().gcs_address, "--quiet").communicate()
+    assert (output.split(), errors) == (["0", "1", "2", "3"], "")
+    assert [node["Alive"] for node in ray.nodes()] == [True]
 
 
 def test_an_address_that_cannot_be_reached_is_refused():

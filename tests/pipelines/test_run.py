@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import threading
 import time
+import types
 from dataclasses import dataclass
 
 import numpy as np
@@ -295,3 +297,27 @@ def test_a_stage_can_be_tested_with_no_engine():
     stage, context = Scale(), Context(feedback={"factor": (1, 3)})
     stage.setup(context)
     assert (stage([1, 2]), context.effects.figures) == ([3, 6], [{"seen": 2}])
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_notebooks_classes_follow_its_variables_from_one_run_to_the_next(local, monkeypatch):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    cell = """
+import dataclasses, enum
+Kind = enum.Enum("Kind", "ONE")
+@dataclasses.dataclass(frozen=True)
+class Row:
+    x: int
+    def scaled(self):
+        return self.x * FACTOR
+class Scale:
+    def __call__(self, batch):
+        return [(Row(row.scaled() + FACTOR), Kind.ONE) for row in batch]
+"""
+    exec(cell, vars(notebook))
+    for notebook.FACTOR, expected in ((2, 22), (3, 33)):
+        pipeline = Pipeline("p").stage(notebook.Scale(), local=local, key=lambda row: row)
+        assert pipeline.run([notebook.Row(10)], executor="inline").results == [
+            (notebook.Row(expected), notebook.Kind.ONE)
+        ]

@@ -46,7 +46,7 @@ class Blueprint:
             whole=Router.into_join(graph, spec.name),
         )
         try:
-            return cls(pack(role), surroundings, place, seed)
+            return cls(pack(role, together=True), surroundings, place, seed)
         except PackingError as error:
             raise UsageError(
                 f'stage "{spec.name}" cannot be copied to a worker ({error.__cause__}): make such things in setup()'

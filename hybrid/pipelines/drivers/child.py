@@ -5,8 +5,6 @@ import pickle
 import sys
 from multiprocessing.connection import Connection
 
-import cloudpickle
-
 from hybrid.cluster.lifetime import die_with_parent
 from hybrid.pipelines.drivers.host import Host
 
@@ -23,7 +21,7 @@ def main() -> None:
     try:
         report = host.setup(*pickle.loads(connection.recv_bytes()))
         while True:
-            connection.send_bytes(cloudpickle.dumps(report, protocol=5))
+            connection.send_bytes(pickle.dumps(report, protocol=5))
             report = host.call(pickle.loads(connection.recv_bytes()))
     except (EOFError, ConnectionError):
         os._exit(0)

@@ -13,6 +13,7 @@ from hybrid.pipelines.drivers.host import Report, fault_of
 from hybrid.pipelines.drivers.inline import InlineWorkers
 from hybrid.pipelines.drivers.local import LocalWorkers
 from hybrid.pipelines.drivers.packing import PackingError, Router
+from hybrid.pipelines.drivers.pickling import forget_classes
 from hybrid.pipelines.drivers.ray import RayWorkers
 from hybrid.pipelines.drivers.signals import Signals
 from hybrid.pipelines.drivers.workers import Mailbox, Workers
@@ -45,6 +46,7 @@ _YIELDING = 10
 
 
 def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, shared: Any, limit: float | None) -> Run:
+    forget_classes()
     with contextlib.ExitStack() as stack:
         session = None
         if config.executor == "ray" and not all(spec.local for spec in graph.stages):

@@ -1,32 +1,19 @@
 """Items as bytes. Each is pickled alone, so that a consumer opens only its own and a bad one fails alone."""
 
-import io
-import marshal
 import math
 import pickle
-import types
-from collections import ChainMap
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-import cloudpickle
-
-from hybrid.pipelines.graph import Graph
+from hybrid.pipelines.drivers.pickling import dumps
+from hybrid.pipelines.graph import Graph, StageSpec
 from hybrid.pipelines.scheduler.messages import Parcel
+from hybrid.runs.content import content_id
 
 
 class PackingError(Exception):
     pass
-
-
-def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
-    """cloudpickle drops the file's name, and a traceback from a script's stage would then show no line."""
-    return marshal.loads, (marshal.dumps(code),)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    dispatch_table: ClassVar = ChainMap({types.CodeType: _reduce_code}, cloudpickle.Pickler.dispatch_table)
 
 
 class Packed:
@@ -51,15 +38,14 @@ class Packed:
         return Packed, (self.head, [pickle.PickleBuffer(buffer) for buffer in self.buffers])
 
 
-def pack(value: Any, copy: bool = True) -> Packed:
+def pack(value: Any, copy: bool = True, together: bool = False) -> Packed:
     """Without `copy`, the result shares memory with the value's arrays, and must be sent before they change."""
     buffers: list[pickle.PickleBuffer] = []
-    head = io.BytesIO()
     try:
-        _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
+        head = dumps(value, buffers, together=together)
     except Exception as error:
         raise PackingError(f"a {type(value).__name__} cannot be sent to another process: {error}") from error
-    return Packed(head.getvalue(), [bytes(buffer.raw()) if copy else buffer.raw() for buffer in buffers])
+    return Packed(head, [bytes(buffer.raw()) if copy else buffer.raw() for buffer in buffers])
 
 
 def map_payloads(payload: Any, change: Callable[[Any], Any]) -> Any:
@@ -88,7 +74,7 @@ class Router:
         return cls._of([join]) if join else None
 
     @classmethod
-    def _of(cls, stages: list[Any]) -> "Router":
+    def _of(cls, stages: list[StageSpec]) -> "Router":
         return cls(
             {stage.name: stage.key for stage in stages if stage.key},
             {stage.name: stage.queue.score for stage in stages if stage.queue.score},
@@ -100,11 +86,15 @@ class Router:
         if not self.keys and not self.scores:
             return parcel
         try:
-            parcel.keys = {name: key(value) for name, key in self.keys.items()}
+            parcel.keys = {name: _plain(key(value)) for name, key in self.keys.items()}
             parcel.scores = {name: float(score(value)) for name, score in self.scores.items()}
-            hash(tuple(parcel.keys.values()))
         except Exception as error:
             raise PackingError(f"its key or score cannot be worked out: {type(error).__name__}: {error}") from error
         # NaN compares false with everything, and would unsort the queue.
         parcel.scores = {name: -math.inf if math.isnan(score) else score for name, score in parcel.scores.items()}
         return parcel
+
+
+def _plain(key: Any) -> Hashable:
+    """A key that is equal between processes, and that the driver can read without the user's classes."""
+    return key if type(key) in (int, str, bool, type(None)) else content_id(key)
