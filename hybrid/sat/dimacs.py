@@ -21,6 +21,7 @@ _NUMERIC = b"0123456789- \t\n\v\f"
 _WORDS = re.compile(rb"[^0-9\s-][^\n]*")
 _HEADER = re.compile(rb"p\s+cnf\s+(\d{1,30})\s+(\d{1,30})\s*(?:\sc(?:\s.*)?)?", re.IGNORECASE)
 _COMMENT = re.compile(rb"\A\s*c|\sc\s")
+_COMMENT_LINE = re.compile(rb"\nc[^\n]*")
 _LITERAL = re.compile(rb"0+|-?0*([1-9]\d*)")
 _LONGEST_LINE = 1 << 16
 _OTHER_FORMATS = (
@@ -70,6 +71,8 @@ class _Parser:
 
     def feed(self, text: bytes) -> None:
         """Take whole lines."""
+        if b"\nc" in text:
+            text = _COMMENT_LINE.sub(b"\n", text)
         numeric = []
         position, line = 0, self._line
         for words in _WORDS.finditer(text) if text.translate(None, _NUMERIC) else ():
