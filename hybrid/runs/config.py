@@ -136,12 +136,19 @@ def _exactly(value: float) -> int:
     return int(value)
 
 
+def _choice(choices: tuple[Any, ...], text: str) -> Any:
+    exact = {str(choice): choice for choice in choices}
+    return exact[text] if text in exact else {name.lower(): choice for name, choice in exact.items()}[text.lower()]
+
+
 def _convert(kind: Any, value: Any, place: str) -> Any:
     expected = _describe(kind)
+    if value is None:
+        raise UsageError(f"{place}: has no value; give {expected}")
     for option in typing.get_args(kind) if _is_union(kind) else [kind]:
         try:
             if typing.get_origin(option) is Literal:
-                return {str(choice): choice for choice in typing.get_args(option)}[str(value)]
+                return _choice(typing.get_args(option), str(value))
             if option is bool:
                 return _TRUTH[str(value).lower()]
             if isinstance(value, bool):

@@ -12,8 +12,8 @@ from hybrid.errors import UsageError
 from hybrid.runs.config import config_fields, unknown_setting
 
 _MOST_BYTES = 16 << 20
-# YAML allows tabs after a key and at the end of a line, but PyYAML does not.
-_TABS = re.compile(r"(?<=:)\t+|(?<![\t ])[\t ]+(?=\r?$|#)", re.MULTILINE)
+# PyYAML takes neither a tab nor a web page's no-break space after a key or at the end of a line.
+_BLANKS = re.compile(r"(?<=:)[\t\xa0]+|(?<![\t\xa0 ])[\t\xa0 ]+(?=\r?$|#)", re.MULTILINE)
 
 
 def config_text(config: Any) -> str:
@@ -33,7 +33,7 @@ def read_config(path: Path, config_type: type) -> dict[str, Any]:
     """The settings in a file, converted to their fields' types."""
     try:
         # Nodes keep their line and their text as typed, so that "no" and "010" mean what the field's type says.
-        root = yaml.compose(_TABS.sub(lambda tabs: " " * len(tabs[0]), _read_text(path)), yaml.SafeLoader)
+        root = yaml.compose(_BLANKS.sub(lambda blanks: " " * len(blanks[0]), _read_text(path)), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}: not valid YAML: {error.problem}") from None

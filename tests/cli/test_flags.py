@@ -35,7 +35,7 @@ EXPECTED = Config(
     label="no",
     shuffle=False,
 )
-YAML = "files: [x, y]\ndb: a,b\nlanes: b, a\nmax-steps: 1_000_000\nrate: 1e-3\nlabel: no\nshuffle: no  # é\n"
+YAML = "files: [x, y]\ndb: a,b\nlanes: B, a\nmax-steps:\xa01_000_000\nrate: 1e-3\nlabel: no\nshuffle: no  # é\n"
 
 
 def test_flags_keywords_and_the_saved_copy_give_the_same_config(tmp_path):
@@ -70,7 +70,7 @@ def test_flags_override_the_file(tmp_path):
         ("rate:\n  a: 1", "line 1: a setting takes one value"),
         ("- a", "line 1: expected lines"),
         ("a: [1\nb: 2", "line 2: not valid YAML"),
-        ("max_steps:", "line 1: max_steps: .* is not a whole number"),
+        ("max_steps:", "line 1: max_steps: has no value; give a whole number"),
     ],
 )
 def test_a_bad_config_file_is_refused_by_line(text, message, tmp_path):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# A call costs the driver and Ray about a millisecond, so one of 30 ms loses 3% and still reacts quickly.
-_CALL_SECONDS = 0.03
+# A call costs the driver and Ray over a millisecond, so one of 50 ms loses 3% and still reacts quickly.
+_CALL_SECONDS = 0.05
 _CALL_BYTES = 8 << 20
 _LARGEST_BATCH = 1024
 _GROWTH = 8

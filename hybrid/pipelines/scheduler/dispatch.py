@@ -10,7 +10,7 @@ from hybrid.pipelines.scheduler.pool import Flight, Pool, Replica
 from hybrid.pipelines.scheduler.work import Item, Ticket
 
 # Behind a longer call than this, a batch waits only if no other replica could use it sooner.
-_SHORT_CALL = 0.05
+_SHORT_CALL = 0.08
 
 
 class Dispatcher:

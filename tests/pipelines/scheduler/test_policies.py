@@ -34,8 +34,8 @@ def test_time_is_told_apart_as_busy_starved_and_blocked():
     assert stages["b"]["starved_seconds"] + stages["b"]["blocked_seconds"] + stages["c"]["blocked_seconds"] < 1
 
 
-@pytest.mark.parametrize(("seconds", "size"), [(0.1, 1), (0.01, 3), (0.001, 30), (1e-6, 1024)])
-def test_batches_grow_until_a_call_lasts_30_ms(seconds, size):
+@pytest.mark.parametrize(("seconds", "size"), [(0.1, 1), (0.01, 5), (0.001, 50), (1e-6, 1024)])
+def test_batches_grow_until_a_call_lasts_50_ms(seconds, size):
     simulation = Simulation(Pipeline("p").stage(same), range(size * 12), seconds=costs(same=seconds)).run()
     assert max(len(call.inputs) for call in simulation.calls_of("same")) == size
 

@@ -259,3 +259,21 @@ def test_an_interrupt_at_any_moment_resolves_every_input_at_once(pipeline, machi
     assert simulation.now <= moment
     fates(simulation)
     assert_books_are_closed(simulation)
+
+
+@seeded
+@given(machines(), st.sampled_from([None, 0.1, 1, 5]), st.sampled_from([1, 4, "auto"]))
+def test_a_saved_state_holds_exactly_the_inputs_that_are_done(machine, moment, batch):
+    class Tally:
+        save = restore = None
+
+        def __call__(self, value, call):
+            seen.append(value)
+            return same(value, call)
+
+    seen = []
+    pipeline = Pipeline("tally").stage(same, replicas="auto", retries=9).stage(Tally(), batch=batch, retries=9)
+    simulation = Simulation(pipeline, range(20), interrupt_at=moment, **machine).run()
+    assert all(call.save for call in simulation.calls_of("tally"))
+    assert sorted(seen) == sorted(fate.index for fate in fates(simulation) if fate.status == "done")
+    assert moment or len(seen) == 20
