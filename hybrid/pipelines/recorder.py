@@ -17,7 +17,8 @@ from hybrid.runs.ledger import Entry, Ledger
 from hybrid.runs.progress import progress_line, say
 
 _SYNC_SECONDS = 1.0
-_PROGRESS_SECONDS = 5.0
+# A long run prints less often, so that its log stays readable.
+_PROGRESS_SECONDS = 5.0, 60.0
 _MOST_WARNINGS = 100
 
 
@@ -156,7 +157,7 @@ class Recorder:
                 self.log("queues", items={name: stage["queued"] for name, stage in stages().items()})
                 self._events.flush()
         self._synced = now if is_due else self._synced
-        if now - self._shown >= _PROGRESS_SECONDS:
+        if now - self._shown >= min(max(_PROGRESS_SECONDS[0], now / 10), _PROGRESS_SECONDS[1]):
             self._shown = now
             self.note(progress_line(now, stages(), self._figures))
 

@@ -85,7 +85,8 @@ def _choose(pool: Pool, lanes: list[Lane], replicas: Collection[Replica]) -> tup
         for replica in replicas:
             if lane.key in replica.warm:
                 return replica, lane
-    for lane in lanes:
+    # A key that nobody holds has to be warmed somewhere, so it comes before a second copy of another.
+    for lane in sorted(lanes, key=lambda one: bool(pool.warm[one.key])):
         holders = pool.warm[lane.key]
         if not holders or len(lane.items) * pool.costs.item_seconds / holders >= pool.costs.warm_up:
             return min(replicas, key=lambda one: len(one.warm)), lane

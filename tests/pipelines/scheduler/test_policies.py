@@ -77,10 +77,11 @@ def compiling(warm_up):
     return seconds, seen
 
 
-def test_each_key_is_compiled_on_one_replica_when_compiling_is_dear():
+@pytest.mark.parametrize("keys", [range(12), [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]])
+def test_each_key_is_compiled_on_one_replica_when_compiling_is_dear(keys):
     seconds, compiled = compiling(30)
     pipeline = Pipeline("p").stage(same, "predict", replicas=2, batch=1, key=lambda x: x % 4)
-    Simulation(pipeline, range(12), seconds=seconds).run()
+    Simulation(pipeline, keys, seconds=seconds).run()
     assert len(compiled) == 4
 
 
