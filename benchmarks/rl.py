@@ -195,12 +195,12 @@ def gymnasium_return(policy, env_id, episodes=10):
 GYMNASIUM_RUNS = [
     *((CHEETAH, algo, seed, 3_000_000, 4800) for algo in ("ppo", "appo") for seed in range(3)),
     ("Hopper-v5", "ppo", 0, 5_000_000, 2300),
-    ("Walker2d-v5", "ppo", 0, 5_000_000, 2800),
+    ("Walker2d-v5", "ppo", 0, 5_000_000, 3500),
     ("Ant-v5", "ppo", 0, 5_000_000, 2100),
 ]
 # Task, robot, backend and steps.
 WALKING_RUNS = [
-    ("go2-walk", "unitree_go2", "mujoco", 3_000_000),
+    ("go2-walk", "unitree_go2", "mujoco", 2_500_000),
     ("g1-walk", "unitree_g1", "mujoco", 1_000_000),
     ("quadruped-walk", None, "motrix", 600_000),
 ]
@@ -208,20 +208,21 @@ WALKING_RUNS = [
 
 def learning(arguments):
     """Gymnasium's tasks are scored in Gymnasium's own env, from policy.onnx. A run that --out already holds is kept."""
+    common = {"quiet": True, "gpus": 0, "executor": arguments.executor}
     for task, algo, seed, budget, target in GYMNASIUM_RUNS:
         if arguments.only in (name := f"{task}-{algo}-{seed}"):
             # A run ends with a whole update, which must not take it past the budget.
             settings = preset_settings(task, algo, "cpu")
             steps = budget - budget % (settings.envs * settings.horizon)
-            options = {"algo": algo, "seed": seed, "steps": steps, "target_return": target, "gpus": 0}
-            result = train(task, out=arguments.out / name, quiet=True, **options)
+            options = {"algo": algo, "seed": seed, "steps": steps, "target_return": target, **common}
+            result = train(task, out=arguments.out / name, **options)
             print(f"{name}: {gymnasium_return(result.policy.path, task):,.0f} {spent(result)}")
     for task, robot, backend, steps in WALKING_RUNS:
         if arguments.only in (name := f"{task}-{backend}"):
             file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
             for label, budget in (("-untrained", 1), ("", steps)):
                 out = arguments.out / (name + label)
-                result = train(task, robot=file, backend=backend, steps=budget, out=out, quiet=True, gpus=0)
+                result = train(task, robot=file, backend=backend, steps=budget, out=out, **common)
                 score = evaluate(out, episodes=100)
                 print(
                     f"{name}{label}: return {score.episode_return:.1f}, survival {score.survival:.0%}, "
@@ -240,6 +241,7 @@ if __name__ == "__main__":
     parser.add_argument("--robots", type=Path)
     parser.add_argument("--only", default="", help="learning: only the runs whose name holds this text")
     parser.add_argument("--out", type=Path, default=Path("runs/rl-benchmark"), help="learning: where the runs go")
+    parser.add_argument("--executor", default="ray", help="learning: PPO gives the same policy inline")
     parsed = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for chosen in parsed.parts:

@@ -11,6 +11,12 @@ from hybrid.runs.tables import csv_text
 
 Row = dict[str, float]
 
+COLUMNS = (
+    *("steps", "seconds", "episode_return", "episode_length", "survival", "steps_per_second", "updates", "diverged"),
+    *("policy_lag", "kl", "policy_loss", "value_loss", "grad_norm", "learning_rate", "action_std", "skipped_steps"),
+)
+"""A task's own measures are added to these."""
+
 _COUNTS = ("steps", "updates", "diverged", "skipped_steps")
 _WRITE_EVERY = 2.0
 

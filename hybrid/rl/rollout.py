@@ -1,6 +1,5 @@
 """Rollouts, and how they are collected."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,9 +61,3 @@ def collect(envs: Environments, policy: Policy, version: int, horizon: int, rng:
         diverged=envs.diverged - diverged_before,
         policy_version=version,
     )
-
-
-def episodes_of(rollouts: Sequence[Rollout]) -> dict[str, Array]:
-    """The statistics of every episode that ended in `rollouts`."""
-    parts = [rollout.episodes for rollout in rollouts if rollout.episodes]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0] if name != "env"} if parts else {}

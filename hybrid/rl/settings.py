@@ -42,8 +42,8 @@ _TASKS: dict[str, dict[str, Any]] = {
     "Walker2d-v5": _BALANCE | {"gamma": 0.995},
     "Ant-v5": {"gamma": 0.98, "lam": 0.9, "initial_std": 0.3, "epochs": 8, "target_kl": 0.03},
     "Humanoid-v5": {"steps": 10_000_000, "hidden": (128, 128), "gamma": 0.98, "lam": 0.9},
-    "quadruped-walk": _WALK,
-    "go2-walk": _WALK,
+    "quadruped-walk": _WALK | {"steps": 5_000_000},
+    "go2-walk": _WALK | {"steps": 5_000_000},
     "g1-walk": _WALK | {"steps": 10_000_000, "gamma": 0.98},
 }
 
@@ -60,7 +60,7 @@ _GPU: dict[str, Any] = {
     "target_kl": 0.01,
 }
 _GPU_STEPS = 10
-"""Batches that are 24 times as large learn less from each step, so the default budget is this many times as long."""
+"""Batches that are so much larger learn less from each step, so the default budget is this many times as long."""
 
 _APPO: dict[Preset, dict[str, Any]] = {
     "cpu": {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8},

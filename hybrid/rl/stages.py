@@ -35,8 +35,9 @@ class Job:
     task: TaskSource
     shapes: Shapes
     description: dict[str, Any]
-    resumed_at: int
-    """Updates that earlier runs made."""
+    earlier_updates: int
+    earlier_seconds: float
+    """Both are 0 unless the run is resumed."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Collect:
     def setup(self, context: Context) -> None:
         self.context = context
         # Neither a resumed run nor a replacement worker may replay the noise of the one before.
-        self.rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.job.resumed_at])
+        self.rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.job.earlier_updates])
         count = len(range(context.replica, self.job.settings.envs, context.replicas))
         self.envs = Environments(self.job.task.open(count, self.rng), stagger=True)
 
@@ -64,7 +65,7 @@ class Collect:
 
 
 class Learn:
-    """Updates the policy whenever a rollout from every environment's worth has arrived, and gives a row of metrics."""
+    """Updates the policy once rollouts of `envs` environments have arrived, and gives a row of metrics for it."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -80,12 +81,14 @@ class Learn:
         torch.set_num_threads(context.threads)
         device = choose_device(job.config, granted_gpu=context.device == "gpu")
         self.learner = {"ppo": PPO, "appo": APPO}[job.config.algo](job.shapes, job.settings, context.seed, device)
+        if device != "cpu":
+            context.record(device=device)
         accelerate(self.learner, job.config, context.warn)
         names = ("episode_return", "episode_length", "survival", *job.shapes.measures)
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=_RECENT_EPISODES) for name in names}
         self.history: list[Row] = []
         self.waiting: list[Rollout] = []
-        self.started = self.last_update = time.monotonic()
+        self.last_update = time.monotonic()
         self._publish()
 
     def __call__(self, rollouts: list[Rollout]) -> list[Row | Stop | None]:
@@ -139,7 +142,7 @@ class Learn:
         has_window = len(self.recent["episode_return"]) == _RECENT_EPISODES
         return (
             last["steps"] >= self.job.settings.steps
-            or (config.time_limit is not None and self.last_update - self.started >= config.time_limit)
+            or (config.time_limit is not None and last["seconds"] - self.job.earlier_seconds >= config.time_limit)
             or (config.target_return is not None and has_window and last["episode_return"] >= config.target_return)
         )
 

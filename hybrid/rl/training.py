@@ -54,8 +54,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     config = build_config(RLConfig, given | options)
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     shapes, description = inspect_task(source)
-    out = config.out or default_folder("rl")
-    preset = _preset(config, out)
+    preset = _preset(config)
     settings = config.settings(preset)
     identity = {
         "task": source.name,
@@ -64,10 +63,12 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
         "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}",
         "actions": len(shapes.actions.low),
     }
+    out = config.out or default_folder("rl")
     with RunFolder.open(out, "rl", config, identity) as folder:
         checkpoint = read_checkpoint(out)
         history = checkpoint.rows() if checkpoint else []
-        job = Job(config, preset, settings, source, shapes, description, resumed_at=len(history))
+        earlier = len(history), history[-1]["seconds"] if history else 0.0
+        job = Job(config, preset, settings, source, shapes, description, *earlier)
         with MetricsLog(folder, history) as log:
 
             def on_result(outcome: Outcome) -> None:
@@ -80,11 +81,11 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     return Training(out, ExportedPolicy(out), log.rows, run.summary)
 
 
-def _preset(config: RLConfig, out: Path) -> Preset:
+def _preset(config: RLConfig) -> Preset:
     if config.preset != "auto":
         return config.preset
     # A run that moves to another machine must keep its network.
-    if checkpoint := read_checkpoint(out):
+    if config.out and (checkpoint := read_checkpoint(config.out)):
         return checkpoint.preset
     if config.device != "auto":
         return "cpu" if config.device == "cpu" else "gpu"

@@ -28,6 +28,13 @@ def test_final_and_reset_observations_are_kept_apart(counter):
     assert rollout.episodes["survival"].tolist() == [0, 1, 0]
 
 
+def test_task_may_reuse_its_arrays(counter):
+    task, reward = counter(1), np.zeros(1)
+    task.step = lambda action: (np.add(reward, 1, out=reward), np.zeros(1, bool))
+    rollout = collect(Environments(task), echo(task.actions), 0, 3, np.random.default_rng(0))
+    assert rollout.reward[:, 0].tolist() == [1, 2, 3]
+
+
 def test_termination_at_the_time_limit_is_a_termination(counter):
     task = counter(2)
     task.episode_steps = 3

@@ -20,6 +20,7 @@ from hybrid.cli.main import main
 from hybrid.errors import HybridError, UsageError
 from hybrid.rl import ActionSpace, Task, evaluate, train
 from hybrid.rl.checkpoint import read_checkpoint
+from hybrid.rl.metrics import COLUMNS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reacher.py"
 INLINE = {"executor": "inline", "quiet": True, "gpus": 0}
@@ -53,7 +54,7 @@ def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_clus
     lags = column(tmp_path, "policy_lag")
     assert max(lags) == 0 if algo == "ppo" else 0 < np.mean(lags) <= 3
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == list(range(1024, 60_000 + 1024, 1024))
-    assert (tmp_path / "metrics.csv").read_text().startswith("steps,seconds,episode_return,")
+    assert (tmp_path / "metrics.csv").read_text().splitlines()[0] == ",".join(COLUMNS)
 
 
 def test_ppo_repeats_from_a_seed_under_either_executor(tmp_path, ray_cluster):

@@ -67,6 +67,7 @@ def test_eval_of_a_folder_with_no_usable_policy(files, message, tmp_path, capsys
         ("step", lambda self, action: (action, action[:, 0] > 0), r"the reward .* shape \(3, 1\)"),
         ("step", lambda self, action: (action[:, 0], False), "terminated .* a bool"),
         ("step", lambda self, action: (action[:, 0], action[:, 0]), "array of bool"),
+        ("measures", lambda self: {"steps": np.zeros(self.count)}, "cannot be called 'steps'"),
     ],
 )
 def test_task_that_breaks_the_interface_is_told_where(counter, method, replacement, message):

@@ -43,11 +43,19 @@ def accelerate(learner: Learner, config: RLConfig, warn: Callable[[str], None]) 
 
     Only an accelerator is timed. On a CPU the choice is fixed, so that a seed repeats however busy the machine is.
     """
+
+    def attempt(name: str, switch: Callable[[bool], None]) -> None:
+        try:
+            keep_if_faster(learner, switch)
+        except RuntimeError as error:  # Old GPUs lack bfloat16, and many machines lack Triton or a C++ compiler.
+            switch(False)
+            warn(f"{name} failed, so training goes on without it: {str(error).splitlines()[0]}")
+
     timed = learner.device.type != "cpu"
     if config.precision != "auto":
         learner.use_mixed_precision(config.precision == "bfloat16")
     elif timed:
-        keep_if_faster(learner, learner.use_mixed_precision)
+        attempt("bfloat16", learner.use_mixed_precision)
     else:
         native = torch.cpu.get_capabilities().get("avx512_bf16", False)
         learner.use_mixed_precision(bool(native) and max(learner.settings.hidden) >= _WIDE)
@@ -55,22 +63,16 @@ def accelerate(learner: Learner, config: RLConfig, warn: Callable[[str], None]) 
     if config.compile == "on":
         learner.use_compiler(True)
     elif config.compile == "auto" and timed:
-        try:
-            keep_if_faster(learner, learner.use_compiler)
-        except RuntimeError as error:  # It needs Triton and a C++ compiler, which many machines lack.
-            learner.use_compiler(False)
-            warn(f"torch.compile failed, so training goes on without it: {str(error).splitlines()[0]}")
+        attempt("torch.compile", learner.use_compiler)
 
 
-def keep_if_faster(learner: Learner, switch: Callable[[bool], None]) -> bool:
+def keep_if_faster(learner: Learner, switch: Callable[[bool], None]) -> None:
     """Time a gradient with `switch` off and on, and leave it on if that is worthwhile. No weight changes."""
     seconds = {}
     for setting in (False, True):
         switch(setting)
         seconds[setting] = seconds_per_gradient(learner)
-    faster = seconds[True] * _WORTHWHILE < seconds[False]
-    switch(faster)
-    return faster
+    switch(seconds[True] * _WORTHWHILE < seconds[False])
 
 
 def seconds_per_gradient(learner: Learner, repeats: int = 10) -> float:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.sax.saxutils import quoteattr
 
 import mujoco
 
@@ -14,7 +15,12 @@ def read_model(path: Path) -> mujoco.MjSpec:
     if not path.is_file():
         raise UsageError(f"{path}: no such file; give an MJCF file")
     try:
-        return mujoco.MjSpec.from_file(str(path.resolve()))
+        if path.suffix == ".xml":
+            return mujoco.MjSpec.from_file(str(path.absolute()))
+        # MuJoCo goes by the suffix, and knows neither .XML nor .mjcf; but it includes a file of any name.
+        spec = mujoco.MjSpec.from_string(f"<mujoco><include file={quoteattr(str(path.absolute()))}/></mujoco>")
+        spec.modelfiledir = str(path.absolute().parent)
+        return spec
     except ValueError as error:
         raise UsageError(f"{path}: not a model that MuJoCo can read: {_one_line(error)}") from error
 

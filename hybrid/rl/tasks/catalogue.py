@@ -13,6 +13,7 @@ import numpy as np
 from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
 from hybrid.pipelines import load
+from hybrid.rl.metrics import COLUMNS
 from hybrid.rl.physics import Backend
 from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
 
@@ -135,6 +136,8 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
         raise UsageError(f"{source.name}: terminated must be an array of bool, not {outcome[1].dtype}")
     for name, values in task.measures().items():
         check(f"the measure {name}", values, 1)
+        if name in (*COLUMNS, "env") or not str(name).isidentifier():
+            raise UsageError(f"{source.name}: a measure cannot be called {name!r}; choose a new one-word name")
 
     def bounds(values: Any) -> list[float | None]:
         return [value if np.isfinite(value) else None for value in values.tolist()]

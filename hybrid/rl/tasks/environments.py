@@ -42,7 +42,8 @@ class Environments:
         self._episodes: dict[str, list[float]] = defaultdict(list)
 
     def step(self, action: Array) -> Step:
-        reward, terminated = self.task.step(action)
+        # Copies, because a task may fill the same arrays again at its next step.
+        reward, terminated = map(np.array, self.task.step(action))
         obs = self._observe()
         broken = self.task.diverged() | ~np.isfinite(obs.sum(axis=1) + reward)
         measures = self.task.measures()

@@ -74,7 +74,7 @@ def _from_menagerie(robot: str, scene: str) -> Path:
 
 
 def _on_flat_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec:
-    """The robot on a plane, with contacts that are cheap to simulate: about twice the speed of the published ones."""
+    """The robot on a plane, with contacts that are cheap to simulate: a pyramidal cone, and no rolling friction."""
     spec = read_model(path)
     if not spec.joints or spec.joints[0].type != mujoco.mjtJoint.mjJNT_FREE:
         raise UsageError(f"{path}: the first joint must be the robot's <freejoint>")
