@@ -52,7 +52,7 @@ def _boot(request: dict[str, Any]) -> None:
         num_gpus=request["gpus"],
         temp_dir=request["folder"],
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         setup_worker_path=str(Path(__file__).with_name("launcher.py")),
         resource_isolation_config=ResourceIsolationConfig(),
