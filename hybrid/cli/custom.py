@@ -35,7 +35,6 @@ def main(argv: list[str]) -> int:
         case _:
             raise UsageError(f"{target} must return (pipeline, items) or a pipeline, not {type(built).__name__}")
     out = config.out or default_folder(pipeline.name)
-    say(f"run folder: {out}", config.quiet)
     run = pipeline.run(items, config, out=out, on_result=_show)
     if run.failures:
         say(f"{len(run.failures)} failed; the tracebacks are in {out / 'events.jsonl'}")

@@ -12,16 +12,17 @@ usage: hybrid COMMAND ...
 Keep CPUs and GPUs busy at once.
 
 commands:
-  run fold INPUT...   predict draft protein structures from FASTA
+  run fold INPUT...   predict protein structures, with AlphaFold2 or a draft model
   run rl TASK         train a robot policy
   run sat FILE...     solve DIMACS formulas
   run FILE.py:NAME    run a pipeline of your own
   eval RUN            score a trained policy
+  download NAME       fetch AlphaFold2's parameters or a sequence database
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("eval",)
+_COMMANDS = ("eval", "download")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -37,6 +37,7 @@ class Recorder:
         self._ledger = Ledger(folder.path / "ledger.jsonl") if folder else None
         self._events = JsonLines(folder.path / "events.jsonl") if folder else None
         if folder:
+            self.note(f"run folder: {folder.path}")
             # If this run is killed, the last one's summary must not stand for it.
             (folder.path / "summary.json").unlink(missing_ok=True)
         self.states = {

@@ -135,3 +135,15 @@ def test_a_saved_state_is_refused_to_other_settings(tmp_path):
     run(Total(), [1], tmp_path)
     with pytest.raises(UsageError, match="stages and settings"):
         run(Total(100), [1], tmp_path)
+
+
+def test_a_result_is_in_the_ledger_before_the_next_input_is_read(tmp_path):
+    def lines():
+        return (tmp_path / "ledger.jsonl").read_text().count("\n")
+
+    items = [Input(load=lines, id=name) for name in "abc"]
+    assert Pipeline("p", window=1).stage(lambda batch: batch).run(items, out=tmp_path, executor="inline").results == [
+        0,
+        1,
+        2,
+    ]

@@ -123,14 +123,16 @@ class _Loop:
 
     def _until_finished(self) -> Finish:
         while True:
-            self._admit()
             for decision in self._scheduler.decide(self._recorder.now()):
                 if isinstance(decision, Finish):
                     self.cut_short |= not self._scheduler.flow.input_ended
                     return decision
                 self._carry_out(decision)
             self._recorder.tick(self._scheduler.summary)
-            self._wait()
+            # Reading an input may take long, so it comes after what is finished has been delivered and recorded.
+            admitting = self._scheduler.wants_input()
+            self._admit()
+            self._wait(0 if admitting else self._scheduler.wake_at() - self._recorder.now())
 
     def _admit(self) -> None:
         deadline = time.monotonic() + _ADMISSION_SECONDS
@@ -173,13 +175,12 @@ class _Loop:
         if stages:
             self._recorder.note(f"no GPU in use: {', '.join(stages)} will run on CPU cores")
 
-    def _wait(self) -> None:
+    def _wait(self, sleep: float) -> None:
         stage = self._inline.next_stage
         if stage and self._mailbox.empty():
             # A stage with state is left to finish its call, so that there is something whole to save.
             with contextlib.nullcontext() if self._graph[stage].stateful else self._signals.abandonable():
                 self._inline.step()
-        sleep = 0 if self._scheduler.wants_input() else self._scheduler.wake_at() - self._recorder.now()
         try:
             message = self._mailbox.get(timeout=min(max(sleep, 0), _LONGEST_SLEEP))
         except queue.Empty:
