@@ -139,30 +139,34 @@ def training(_):
         print(f"Stable-Baselines3 PPO, {label}: {peer:,.0f} steps/s ({max(ours.values()) / peer:.1f}x)")
 
 
-def overlap(_):
-    """APPO with one thread per stage, against each stage alone and against no overlap."""
+def stages_alone(updates):
+    """Physics costs more or less as the gait changes, so the stages are timed along a real learning curve."""
     torch.set_num_threads(1)
     source, settings, rng = find_task(CHEETAH), preset_settings(CHEETAH, "appo", "cpu"), np.random.default_rng(0)
     batch, learner = Environments(source.open(settings.envs, rng)), APPO(inspect_task(source)[0], settings, 0)
-
-    def rollout():
-        return collect(batch, learner.policy(), 0, settings.horizon, rng)
-
-    # Physics costs more or less as the gait changes, so the stages are timed along the same learning curve.
-    updates, seconds = 200, {"collect": [], "learn": []}
+    seconds = {"collect": [], "learn": []}
     for _ in range(updates):
         start = time.perf_counter()
-        fresh = rollout()
+        fresh = collect(batch, learner.policy(), 0, settings.horizon, rng)
         middle = time.perf_counter()
         learner.update([fresh])
         seconds["collect"].append(middle - start)
         seconds["learn"].append(time.perf_counter() - middle)
-    steps = settings.envs * settings.horizon
-    alone = {name: steps / statistics.mean(times[updates // 10 :]) for name, times in seconds.items()}
-    options = {"algo": "appo", "collectors": 1, "steps": updates * steps, "seconds": None}
-    piped, inline = our_rate(**options), our_rate(**options, executor="inline")
-    print(f"alone: collect {alone['collect']:,.0f}, learn {alone['learn']:,.0f} steps/s; inline {inline:,.0f}")
-    print(f"APPO {piped:,.0f}: {piped / min(alone.values()):.0%} of its slowest stage, {piped / inline:.2f}x inline")
+    return {name: fresh.reward.size / statistics.mean(times[updates // 10 :]) for name, times in seconds.items()}
+
+
+def overlap(_):
+    """APPO with one thread per stage, against each stage alone and against no overlap. The machine drifts: 3 rounds."""
+    settings, updates = preset_settings(CHEETAH, "appo", "cpu"), 70
+    options = {"algo": "appo", "collectors": 1, "steps": updates * settings.envs * settings.horizon, "seconds": None}
+    rounds = []
+    for _ in range(3):
+        alone, piped = stages_alone(updates), our_rate(**options)
+        rounds.append((piped / min(alone.values()), piped))
+        print(f"alone: collect {alone['collect']:,.0f}, learn {alone['learn']:,.0f} steps/s; together {piped:,.0f}")
+    share, piped = statistics.median(rounds)
+    inline = our_rate(**options, executor="inline")
+    print(f"APPO: {share:.0%} of its slowest stage; {piped / inline:.2f}x inline's {inline:,.0f} steps/s")
 
 
 def precision(_):
@@ -207,7 +211,7 @@ WALKING_RUNS = [
 
 
 def learning(arguments):
-    """Gymnasium's tasks are scored in Gymnasium's own env, from policy.onnx. A run that --out already holds is kept."""
+    """Gymnasium's tasks are scored in Gymnasium's own env, from policy.onnx. Runs in --out are resumed."""
     common = {"quiet": True, "gpus": 0, "executor": arguments.executor}
     for task, algo, seed, budget, target in GYMNASIUM_RUNS:
         if arguments.only in (name := f"{task}-{algo}-{seed}"):
@@ -220,7 +224,7 @@ def learning(arguments):
     for task, robot, backend, steps in WALKING_RUNS:
         if arguments.only in (name := f"{task}-{backend}"):
             file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
-            for label, budget in (("-untrained", 1), ("", steps)):
+            for label, budget in (("-first-update", 1), ("", steps)):
                 out = arguments.out / (name + label)
                 result = train(task, robot=file, backend=backend, steps=budget, out=out, **common)
                 score = evaluate(out, episodes=100)

@@ -11,7 +11,7 @@ from hybrid.rl.learning.learner import Learner, Samples
 
 # A speed-up smaller than this could be noise, and does not pay for lost digits or for compiling.
 _WORTHWHILE = 1.1
-# On a CPU that has bfloat16 instructions, narrower layers are faster in float32.
+# Narrower networks gain less from bfloat16, and their presets were tuned in float32.
 _WIDE = 256
 
 
