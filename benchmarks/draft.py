@@ -16,8 +16,8 @@ from scipy.spatial.distance import cdist
 from tmtools import tm_align
 
 import hybrid.fold
-from hybrid.fold.confidence import lddt
-from hybrid.fold.queries import read_queries
+from hybrid.fold.draft.confidence import lddt
+from hybrid.fold.inputs.queries import read_queries
 
 BONDS = {("N", "CA"): 1.458, ("CA", "C"): 1.525, ("C", "O"): 1.231, ("CA", "CB"): 1.53}
 PEPTIDE_BOND = 1.329
@@ -53,8 +53,8 @@ def score(model_path, native_path, sequence):
 
 
 def report(title, run, folder):
-    queries = read_queries([folder / "domains.fasta"], max_length=10_000).queries
-    scores = [score(run / f"structures/{q.id}.pdb", folder / f"structures/{q.id}.pdb", q.sequence) for q in queries]
+    queries = read_queries([folder / "domains.fasta"]).queries
+    scores = [score(run / f"structures/{q.id}.pdb", folder / f"structures/{q.id}.pdb", q.chains[0]) for q in queries]
     column = {name: np.array([one[name] for one in scores]) for name in scores[0]}
     tm = column["tm"]
     print(f"\n{title}: " + " ".join(f"{query.id} {value:.2f}" for query, value in zip(queries, tm, strict=True)))

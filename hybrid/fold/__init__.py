@@ -1,4 +1,4 @@
-"""Protein structures from sequences: homolog search on CPUs, overlapped with a draft model on an accelerator."""
+"""Protein structures from sequences: homolog search on CPUs, overlapped with AlphaFold2 or a draft model on GPUs."""
 
 from hybrid.fold.api import predict
 from hybrid.fold.config import FoldConfig

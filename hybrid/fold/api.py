@@ -1,22 +1,28 @@
-"""A whole run of `fold`: check the inputs, run the pipeline on each distinct sequence, write the results."""
+"""A whole run of `fold`: check the inputs, run the pipeline on each distinct query, write the results."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.cluster.frameworks import require_extra
+from hybrid.cluster.frameworks import cache_folder, require_extra
+from hybrid.cluster.machine import local_machine
 from hybrid.errors import UsageError
-from hybrid.fold.buckets import MAX_LENGTH
+from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.database import plan_shards
-from hybrid.fold.pipeline import build
-from hybrid.fold.queries import Query, read_queries
+from hybrid.fold.draft import stages as draft
+from hybrid.fold.draft.buckets import MAX_LENGTH
+from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
+from hybrid.fold.inputs.a3m import read_msa
+from hybrid.fold.inputs.queries import Limits, Query, read_queries
+from hybrid.fold.pipeline import build_alphafold, build_draft, build_search
 from hybrid.fold.results import FoldResult, Results
-from hybrid.fold.stages import Target
-from hybrid.fold.store import Store, files_id
-from hybrid.fold.weights import REPOSITORIES, find_checkpoint
-from hybrid.pipelines import Input, Outcome
+from hybrid.fold.search import mmseqs
+from hybrid.fold.search.database import Shard, plan_shards
+from hybrid.fold.search.stages import Target
+from hybrid.fold.store import Slot, Store, files_id
+from hybrid.pipelines import Input, Outcome, Pipeline
 from hybrid.runs.config import build_config
 from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
@@ -29,8 +35,16 @@ DRAFT_NOTICE = (
 MAX_WARNINGS = 20
 
 
-def predict(inputs: PathLike | Iterable[PathLike], **settings: Any) -> FoldResult:
-    """Fold the proteins in FASTA files or folders. `settings` are the fields of `FoldConfig`.
+@dataclass(frozen=True)
+class _Method:
+    pipeline: Pipeline
+    identity: Callable[[Query], object] = lambda query: None
+    """All that a query's outputs depend on, besides its alignment."""
+    order: Callable[[Query, Slot, Store], object] = lambda query, slot, store: None
+
+
+def predict(inputs: PathLike | Iterable[PathLike] = (), **settings: Any) -> FoldResult:
+    """Fold the proteins in FASTA, CSV, TSV or A3M files, or folders of them. `settings` are the fields of `FoldConfig`.
 
     A query that cannot be folded gets a failed row and raises nothing.
 
@@ -40,53 +54,101 @@ def predict(inputs: PathLike | Iterable[PathLike], **settings: Any) -> FoldResul
 
 
 def run(config: FoldConfig) -> FoldResult:
-    require_extra("fold", "jax", "optax", "scipy", "pyhmmer", "gemmi", "huggingface_hub", "safetensors")
-    inputs = read_queries(config.inputs, MAX_LENGTH)
+    _require(config)
+    queries = _read(config)
+    groups = _distinct(queries)
     shards = plan_shards(config.db)
+    method = _choose(config, shards, [group[0] for group in groups if not group[0].error])
+    if config.is_alphafold and not config.search_only:
+        # One bucket after another, so that few shapes are live at once, and the run does not end on a long protein.
+        groups.sort(key=lambda group: (not group[0].error, len(group[0].chains) == 1, -group[0].length))
+    search = [config.search, files_id(shard.path for shard in shards)] if shards else None
+    cache = (config.alignment_cache or cache_folder("alignments")) if shards else None
     with RunFolder.open(config.out or default_folder("fold"), "fold", config) as folder:
-        for warning in inputs.warnings[:MAX_WARNINGS]:
-            say(f"warning: {warning}")
-        if len(inputs.warnings) > MAX_WARNINGS:
-            say(f"warning: and {len(inputs.warnings) - MAX_WARNINGS:,} more about the input")
-        say(DRAFT_NOTICE, quiet=config.quiet)
-        checkpoint = find_checkpoint(config.esm, quiet=config.quiet)
-        weights = config.esm if config.esm in REPOSITORIES else files_id([checkpoint])
-        store = Store(folder.path, files_id(shard.path for shard in shards), f"{weights} {config.seed}")
-        results = Results(folder, store)
-        groups = _distinct(inputs.queries)
+        store = Store(folder.path, search, cache)
+        results = Results(folder, store, config)
+        slots: dict[int, Slot] = {}
+
+        def items() -> Iterator[Input]:
+            for index, (query, *_) in enumerate(groups):
+                if not (error := query.error):
+                    try:
+                        slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query))
+                    except OSError as cause:
+                        error = f"cannot read {query.a3m}: {cause.strerror}"
+                if error:
+                    yield Input(load=partial(_refuse, error), name=query.id, id=error)
+                    continue
+                last = slot.alignment if config.search_only else slot.relaxed if config.relax else slot.outputs
+                yield Input(load=partial(_target, query, slot, store, method), name=query.id, id=last)
 
         def settle(outcome: Outcome) -> None:
             assert outcome.index is not None
+            if slot := slots.pop(outcome.index, None):
+                store.share(slot)
             for query in groups[outcome.index]:
-                if outcome.status == "done":
-                    results.succeed(query, outcome.values[0])
+                if outcome.status == "done" and slot:
+                    results.succeed(query, slot, outcome.values)
                 elif outcome.status == "failed":
                     results.fail(query, query.error or f'"{query.id}": {outcome.error}')
 
-        items = (_input(group[0], store) for group in groups)
-        pipeline = build(config, shards, checkpoint)
         try:
-            pipeline.run(items, config, out=folder, on_result=settle)
+            method.pipeline.run(items(), config, out=folder, on_result=settle)
         finally:
-            result = results.write_table(inputs.queries)
+            result = results.write_table(queries)
     return result
 
 
+def _require(config: FoldConfig) -> None:
+    require_extra("fold", "pyhmmer")
+    if config.db and config.search == "mmseqs2":
+        mmseqs.find_program()
+    if not config.search_only:
+        model = ("alphafold", "matplotlib") if config.is_alphafold else ("optax", "huggingface_hub", "safetensors")
+        require_extra("fold", "scipy", "gemmi", *model)
+        if config.relax:
+            require_extra("relax", "openmm")
+
+
+def _read(config: FoldConfig) -> list[Query]:
+    limits = Limits() if config.is_alphafold or config.search_only else Limits(MAX_LENGTH, complexes=False)
+    inputs = read_queries(config.inputs, limits, config.pairs)
+    for warning in inputs.warnings[:MAX_WARNINGS]:
+        say(f"warning: {warning}")
+    if len(inputs.warnings) > MAX_WARNINGS:
+        say(f"warning: and {len(inputs.warnings) - MAX_WARNINGS:,} more about the input")
+    return [replace(query, a3m=None) for query in inputs.queries] if config.single_sequence else inputs.queries
+
+
 def _distinct(queries: list[Query]) -> list[list[Query]]:
-    """Queries grouped by sequence. A bad one stands alone, and goes through the run so that the summary counts it."""
-    groups: dict[str | Query, list[Query]] = {}
+    """Queries grouped by content. A bad one stands alone, and goes through the run so that the summary counts it."""
+    groups: dict[object, list[Query]] = {}
     for query in queries:
-        groups.setdefault(query if query.error else query.sequence, []).append(query)
+        groups.setdefault(query if query.error or query.a3m else query.chains, []).append(query)
     return list(groups.values())
 
 
-def _input(query: Query, store: Store) -> Input:
-    return Input(
-        load=partial(_target, query, store), name=query.id, id=query.error or store.slot(query.sequence).structure
-    )
+def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query]) -> _Method:
+    if config.search_only:
+        if not shards and not all(query.a3m for query in queries):
+            raise UsageError("--search-only needs a database to search: give --db FASTA")
+        return _Method(build_search(config, shards))
+    # A cluster's GPUs are not known until it is joined.
+    on_cluster = config.address or os.environ.get("RAY_ADDRESS")
+    on_gpu = config.gpus != 0 and bool(on_cluster or local_machine(config.cpus, config.gpus).gpus)
+    if config.is_alphafold:
+        plan = Plan(config, queries, on_gpu)
+        return _Method(build_alphafold(config, shards, plan), plan.identity, plan.order)
+    say(DRAFT_NOTICE, quiet=config.quiet)
+    checkpoint = find_checkpoint(config.esm, quiet=config.quiet)
+    identity = [draft.VERSION, config.esm if config.esm in REPOSITORIES else files_id([checkpoint]), config.seed]
+    return _Method(build_draft(config, shards, checkpoint, on_gpu), lambda query: identity)
 
 
-def _target(query: Query, store: Store) -> Target:
-    if query.error:
-        raise UsageError(query.error)
-    return Target(query.sequence, store.slot(query.sequence), store.alignment(query.sequence))
+def _target(query: Query, slot: Slot, store: Store, method: _Method) -> Target:
+    given = read_msa(query.a3m, query.chains) if query.a3m else None
+    return Target(query.chains, slot, given, store.alignments(slot), method.order(query, slot, store))
+
+
+def _refuse(error: str) -> None:
+    raise UsageError(error)

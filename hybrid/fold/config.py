@@ -1,27 +1,107 @@
 """The settings of `hybrid run fold` and `hybrid.fold.predict`."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hybrid.errors import UsageError
-from hybrid.fold.weights import CHECKPOINT, REPOSITORIES
+from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Settings
+from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
 from hybrid.runs.config import Positional, RunConfig
+
+_ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "relax")
+_RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
+_MOST_ROWS = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
 class FoldConfig(RunConfig):
-    inputs: Positional[tuple[Path, ...]]
-    """FASTA files, plain or compressed, or folders of them."""
+    inputs: Positional[tuple[Path, ...]] = ()
+    """FASTA, CSV, TSV or A3M files, plain or compressed, or folders of them. SEQ:SEQ is a complex."""
+    pairs: tuple[Path, ...] = ()
+    """Two inputs, BAITS CANDIDATES: fold each bait with each candidate."""
     db: tuple[Path, ...] = ()
     """A FASTA file of proteins to search for homologs. Repeat it for several."""
-    model: Literal["draft"] = "draft"
-    """The draft model folds ESM-2's contacts. It shows topology, and is far less accurate than AlphaFold."""
+    search: Literal["pyhmmer", "mmseqs2"] = "pyhmmer"
+    """mmseqs2 needs the program mmseqs, and suits many queries."""
+    search_only: bool = False
+    """Stop at the alignments. A later run picks up from them."""
+    alignment_cache: Path | None = None
+    """The folder where runs share searched alignments; by default under ~/.cache/hybrid."""
+    single_sequence: bool = False
+    """Fold with no alignment, which costs AlphaFold2 most of its accuracy on natural proteins."""
+    model: Literal["draft", "alphafold2"] | None = None
+    """The default is draft, which shows topology and is far less accurate; --weights implies alphafold2."""
     esm: str = "150M"
-    """The size of ESM-2 (8M, 35M, 150M or 650M), or a folder that holds its model.safetensors."""
+    """Draft: the size of ESM-2 (8M, 35M, 150M or 650M), or a folder that holds its model.safetensors."""
+    weights: Path | None = None
+    """AlphaFold2: the folder of DeepMind's parameters, from hybrid download alphafold2."""
+    models: tuple[Literal[1, 2, 3, 4, 5], ...] = (1, 2, 3, 4, 5)
+    """AlphaFold2: which of its five models to run."""
+    seeds: int = 1
+    """AlphaFold2: how many seeds to run each model with, counting up from --seed."""
+    recycles: int | None = None
+    """AlphaFold2: the most recycles; by default 3, or 20 for a complex."""
+    early_stop: float | None = None
+    """AlphaFold2: stop recycling once CA distances change by less, in Å; by default 0, or 0.5 for a complex."""
+    max_msa: str | None = None
+    """AlphaFold2: CLUSTERS:EXTRA, the alignment rows that it reads; by default 512:5120, or 508:2048 for a complex."""
+    precision: Precision = "auto"
+    """AlphaFold2: auto is bfloat16 on a GPU and float32 on a CPU."""
+    relax: bool = False
+    """AlphaFold2: minimise the best model's energy with OpenMM."""
+    plots: bool = True
+    """AlphaFold2: draw pLDDT, PAE and the alignment's coverage."""
+    mmcif: bool = False
+    """Write structures/ID.cif too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, (least, most) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise UsageError(f"{_flag(name)} {value}: must be from {least} to {most}")
+        if not self.models:
+            raise UsageError("--models: name at least one, from 1 to 5")
+        if self.seed + self.seeds > 2**32:
+            raise UsageError(f"--seed {self.seed} with --seeds {self.seeds}: every seed must be below 2^32")
+        if len(self.pairs) not in (0, 2):
+            raise UsageError("--pairs takes two inputs: BAITS CANDIDATES")
+        if self.single_sequence and (self.db or self.search_only):
+            raise UsageError("--single-sequence uses no alignment: leave out either it, or --db and --search-only")
+        self.settings(multimer=False)
+        if not self.search_only:
+            self._check_model()
+
+    def _check_model(self) -> None:
+        if self.is_alphafold:
+            if not self.weights:
+                raise UsageError("--model alphafold2 needs --weights DIR; get them with: hybrid download alphafold2")
+            return
+        for name in ("weights", "pairs", *_ALPHAFOLD_ONLY):
+            if getattr(self, name) != getattr(FoldConfig, name):
+                raise UsageError(f"{_flag(name)} is not for the draft model: use --model alphafold2 with --weights DIR")
         if self.esm not in REPOSITORIES and not os.access(Path(self.esm, CHECKPOINT), os.R_OK):
             raise UsageError(f"--esm {self.esm}: give one of {', '.join(REPOSITORIES)}, or a folder with {CHECKPOINT}")
+
+    @property
+    def is_alphafold(self) -> bool:
+        return self.model == "alphafold2" or (self.model is None and self.weights is not None)
+
+    def settings(self, multimer: bool) -> Settings:
+        settings = replace(MULTIMER if multimer else MONOMER, precision=self.precision)
+        if self.max_msa is not None:
+            match = re.fullmatch(r"\s*(\d{1,9})\s*:\s*(\d{1,9})\s*", self.max_msa)
+            if not match or not all(1 <= int(rows) <= _MOST_ROWS for rows in match.groups()):
+                raise UsageError(f"--max-msa {self.max_msa}: give two numbers from 1 to {_MOST_ROWS}, as in 512:5120")
+            settings = replace(settings, clusters=int(match[1]), extra=int(match[2]))
+        if self.single_sequence:
+            settings = replace(settings, clusters=1, extra=1)
+        if self.recycles is not None:
+            settings = replace(settings, recycles=self.recycles)
+        return settings if self.early_stop is None else replace(settings, tolerance=self.early_stop)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,42 +1,90 @@
-"""The wiring of `fold`: scatter ─▶ search ─▶ featurize ═(by length bucket)═▶ PREDICT ─▶ finish."""
+"""The wiring of `fold`.
 
-import os
+scatter ─▶ search ─▶ align                                                            --search-only
+scatter ─▶ search ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finish                       draft
+scatter ─▶ search ─▶ align ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finish ─▶ relax     alphafold2
+"""
+
 from pathlib import Path
 
-from hybrid.cluster.machine import local_machine
-from hybrid.fold.buckets import MAX_STACK, length_bucket
+from hybrid.cluster.machine import Machine
+from hybrid.fold.alphafold import stages as alphafold
+from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.database import Shard
-from hybrid.fold.stages import Features, Featurize, Finish, Lookup, Predict, Scatter, Search
-from hybrid.fold.weights import REPOSITORIES
-from hybrid.pipelines import Pipeline
+from hybrid.fold.draft import stages as draft
+from hybrid.fold.draft.buckets import MAX_STACK, length_bucket
+from hybrid.fold.draft.weights import REPOSITORIES
+from hybrid.fold.search import mmseqs
+from hybrid.fold.search.database import Shard
+from hybrid.fold.search.stages import Align, Scatter, Search
+from hybrid.pipelines import Pipeline, Queue
 
-# Parsing a database costs about as much as searching it for one query.
-QUERIES_PER_READING = 16
+GIB = 1 << 30
+# Parsing a database costs HMMER about as much as one query. MMseqs2 pays for an index, and takes all that it can get.
+QUERIES_PER_READING = {"pyhmmer": 16, "mmseqs2": 256}
+# One batch is searched while the one before it is folded.
+WINDOW = 2 * max(QUERIES_PER_READING.values())
+# A batch is cut to the room in the next queue, and one query's hits or features can be many megabytes.
+DEEP = Queue(bytes=GIB)
 
 
-def build(config: FoldConfig, shards: list[Shard], checkpoint: Path) -> Pipeline:
-    # Loading holds the weights twice over; JAX and the longest protein's arrays take the rest.
-    memory = 2 * checkpoint.stat().st_size + 2**30
-    # A GPU needs a stack of proteins to be busy. CPU replicas share the work best one protein at a time.
-    on_cluster = config.address or os.environ.get("RAY_ADDRESS")
-    batch = MAX_STACK if on_cluster or local_machine(config.cpus, config.gpus).gpus else 1
-    # A worker on another node downloads a size for itself, and has another working directory.
-    esm = config.esm if config.esm in REPOSITORIES else str(checkpoint.parent.absolute())
+def _searching(config: FoldConfig, shards: list[Shard]) -> Pipeline:
+    batch, memory = QUERIES_PER_READING[config.search], mmseqs.MEMORY if config.search == "mmseqs2" else 0
     return (
         # Each input's id already covers every setting that its result depends on.
-        Pipeline("fold", settings={})
+        Pipeline("fold", settings={}, window=WINDOW)
         .stage(Scatter(shards), cpus=0)
-        .stage(Search(), replicas="auto", key=_shard, batch=QUERIES_PER_READING, wait=0.2)
-        .stage(Featurize(), replicas="auto", join="scatter")
-        .stage(Predict(esm), gpus=1, replicas="auto", memory=memory, key=_bucket, batch=batch)
-        .stage(Finish())
+        .stage(Search(config.search), replicas="auto", memory=memory, key=lambda one: one.shard, batch=batch, wait=0.2)
     )
 
 
-def _shard(lookup: Lookup) -> Shard:
-    return lookup.shard
+def build_search(config: FoldConfig, shards: list[Shard]) -> Pipeline:
+    return _searching(config, shards).stage(Align(), replicas="auto", join="scatter", queue=DEEP)
 
 
-def _bucket(features: Features) -> int:
+def build_draft(config: FoldConfig, shards: list[Shard], checkpoint: Path, on_gpu: bool) -> Pipeline:
+    # Loading holds the weights twice over; JAX and the longest protein's arrays take the rest.
+    memory = 2 * checkpoint.stat().st_size + GIB
+    # A GPU needs a stack of proteins to be busy. CPU replicas share the work best one protein at a time.
+    batch = MAX_STACK if on_gpu else 1
+    # A worker on another node downloads a size for itself, and has another working directory.
+    predict = draft.Predict(config.esm if config.esm in REPOSITORIES else str(checkpoint.parent.absolute()))
+    return (
+        _searching(config, shards)
+        .stage(draft.Featurize(), replicas="auto", join="scatter", queue=DEEP)
+        .stage(predict, gpus=1, replicas="auto", memory=memory, key=_draft_bucket, batch=batch)
+        .stage(draft.Finish())
+    )
+
+
+def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipeline:
+    memory = plan.parameter_bytes + 2 * GIB
+
+    def threads(machine: Machine) -> int:
+        """On CPUs, replicas scale better than threads, until the jobs or the memory run out."""
+        return 1 if machine.gpus else max(1, machine.cpus // max(1, min(plan.jobs, machine.memory // memory)))
+
+    pipeline = (
+        _searching(config, shards)
+        .stage(alphafold.Assign(), name="align", replicas="auto", join="scatter", queue=DEEP)
+        .stage(alphafold.Featurize(), replicas="auto", queue=DEEP)
+        .stage(
+            alphafold.Predict(plan.weights),
+            gpus=1,
+            cpus=threads,
+            replicas="auto",
+            memory=memory,
+            key=alphafold.Featurized.shape,
+            batch=1,
+            queue=DEEP,
+        )
+        .stage(alphafold.Finish(config.plots, config.relax), replicas="auto", join="align")
+    )
+    if config.relax:
+        pipeline = pipeline.stage(alphafold.Keep(), cpus=0)
+        pipeline = pipeline.stage(alphafold.Relax(), after="finish", replicas="auto", batch=1, optional=True, retries=0)
+    return pipeline
+
+
+def _draft_bucket(features: draft.Features) -> int:
     return length_bucket(len(features.sequence))

@@ -1,19 +1,29 @@
 """What a user gets: files named by query id, and a table with one row per query."""
 
+import re
+import zipfile
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
 
 from hybrid.errors import HybridError
-from hybrid.fold.queries import Query
-from hybrid.fold.store import Prediction, Store
+from hybrid.fold.config import FoldConfig
+from hybrid.fold.inputs.queries import Query
+from hybrid.fold.store import Relaxation, Slot, Store, Summary
 from hybrid.runs.folder import RunFolder
 from hybrid.runs.progress import say
 from hybrid.runs.tables import csv_text
 
+# What follows the id in the names of our own files under models/ID/.
+_MODEL_FILE = re.compile(
+    r"_((un)?relaxed_rank_\w+_seed_\d+\.pdb|scores_rank_\w+_seed_\d+\.json"
+    r"|predicted_aligned_error_v1\.json|(plddt|pae|coverage)\.png)"
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Row:
     """A line of `results.csv`. `structure` is relative to the run folder."""
 
@@ -22,7 +32,12 @@ class Row:
     length: int
     status: Literal["ok", "failed"]
     confidence: float | None = None
+    ptm: float | None = None
+    iptm: float | None = None
     homologs: int | None = None
+    paired: int | None = None
+    model: str | None = None
+    relaxed: bool | None = None
     structure: str | None = None
     error: str | None = None
 
@@ -42,42 +57,83 @@ class FoldResult:
 class Results:
     """Copies each query's files out of the store as soon as they exist, and collects its row."""
 
-    def __init__(self, folder: RunFolder, store: Store) -> None:
-        self._folder, self._store = folder, store
+    def __init__(self, folder: RunFolder, store: Store, config: FoldConfig) -> None:
+        self._folder, self._store, self._config = folder, store, config
         self._rows: dict[str, Row] = {}
 
-    def succeed(self, query: Query, prediction: Prediction) -> None:
-        slot = self._store.slot(query.sequence)
-        alignment, structure = _file_names(query)
-        a3m, pdb = self._store.text(slot.alignment), self._store.text(slot.structure)
-        if a3m is None or pdb is None:
-            raise HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")
-        self._write(alignment, f">{query.id}\n" + a3m.partition("\n")[2])
-        self._write(structure, pdb)
+    def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation]) -> None:
+        (summary,) = (value for value in values if isinstance(value, Summary))
+        if not (a3m := self._store.read(slot.alignment)):
+            raise self._lost()
+        if len(query.chains) == 1:
+            a3m = f">{query.id}\n".encode() + a3m.partition(b"\n")[2]
+        self._write(f"alignments/{query.id}.a3m", a3m)
+        relaxed = structure = None
+        if not self._config.search_only:
+            if self._config.relax:
+                stopped = Relaxation("OpenMM stopped")
+                error = next((value for value in values if isinstance(value, Relaxation)), stopped).error
+                if not (relaxed := error is None):
+                    say(f'warning: "{query.id}" is left unrelaxed: {error}')
+            structure = f"structures/{query.id}.pdb"
+            self._sweep(query, self._unbundle(query, [slot.relaxed, slot.outputs] if relaxed else [slot.outputs]))
+            self._convert(query)
         self._rows[query.id] = Row(
-            query.id, query.header, len(query.sequence), "ok", prediction.confidence, prediction.homologs, structure
+            query.id, query.header, query.length, "ok", relaxed=relaxed, structure=structure, **vars(summary)
         )
 
     def fail(self, query: Query, error: str) -> None:
         say(f"error: {error}")
         # An earlier run's files under this id would pass for this query's. Their content stays in the store.
-        for name in _file_names(query):
-            (self._folder.path / name).unlink(missing_ok=True)
-        self._rows[query.id] = Row(query.id, query.header, len(query.sequence), "failed", error=error)
+        for name in ("alignments/{}.a3m", "structures/{}.pdb", "structures/{}.cif"):
+            (self._folder.path / name.format(query.id)).unlink(missing_ok=True)
+        self._sweep(query, keep=set())
+        self._rows[query.id] = Row(query.id, query.header, query.length, "failed", error=error)
 
     def write_table(self, queries: Iterable[Query]) -> FoldResult:
         """Write `results.csv` for those of the queries that are settled. With none, an earlier run's table stays."""
         table = [self._rows[query.id] for query in queries if query.id in self._rows]
         if table:
-            self._write("results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)))
+            self._write("results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)).encode())
         return FoldResult(self._folder.path, table)
 
-    def _write(self, name: str, text: str) -> None:
+    def _unbundle(self, query: Query, bundles: list[str]) -> set[str]:
+        """Where two bundles hold one name, the first has its way. Returns the names."""
+        names = set()
+        for bundle in bundles:
+            try:
+                with zipfile.ZipFile(self._folder.path / bundle) as archive:
+                    for entry in archive.infolist():
+                        name = entry.filename.replace("{id}", query.id)
+                        path = self._folder.path / name
+                        # A resumed run passes over every finished query, and a checksum is quicker than unpacking.
+                        if name not in names and not (path.is_file() and zlib.crc32(path.read_bytes()) == entry.CRC):
+                            self._folder.write(name, archive.read(entry))
+                        names.add(name)
+            except (FileNotFoundError, zipfile.BadZipFile) as error:
+                raise self._lost() from error
+        return names
+
+    def _sweep(self, query: Query, keep: set[str]) -> None:
+        """Remove the models of earlier settings, whose ranks would contradict the present ones."""
+        for path in (self._folder.path / "models" / query.id).glob(f"{query.id}_*"):
+            if _MODEL_FILE.fullmatch(path.name, len(query.id)) and f"models/{query.id}/{path.name}" not in keep:
+                path.unlink()
+
+    def _convert(self, query: Query) -> None:
+        """An mmCIF file that an earlier run asked for is kept up to date too."""
+        name = f"structures/{query.id}"
+        if self._config.mmcif or (self._folder.path / f"{name}.cif").exists():
+            from hybrid.fold.structure import mmcif
+
+            pdb = (self._folder.path / f"{name}.pdb").read_text()
+            self._write(f"{name}.cif", mmcif(pdb, query.id, query.chains).encode())
+
+    def _write(self, name: str, data: bytes) -> None:
         """A file that is already right keeps its date, so that `make` and `rsync` see no change after a resume."""
         path = self._folder.path / name
-        if not path.is_file() or path.read_bytes() != text.encode():
-            self._folder.write(name, text)
+        if not path.is_file() or path.read_bytes() != data:
+            self._folder.write(name, data)
 
-
-def _file_names(query: Query) -> tuple[str, str]:
-    return f"alignments/{query.id}.a3m", f"structures/{query.id}.pdb"
+    def _lost(self) -> HybridError:
+        return HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")

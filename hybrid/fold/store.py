@@ -1,71 +1,124 @@
 """The run folder's `store/`, where results are filed by content. Users' file names are only views of it.
 
-So a renamed or repeated sequence costs nothing, and a new seed or model keeps the alignments.
+So a renamed or repeated query costs nothing, and a changed setting redoes only the steps after it. Searched chains
+are also copied to a cache that all runs share.
 """
 
 import gzip
+import io
+import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from hybrid.fold.alignment import Alignment
+from hybrid.errors import HybridError
+from hybrid.fold.msa import Alignment
 from hybrid.runs.content import content_id, file_digest
+from hybrid.runs.files import write_atomically
+from hybrid.runs.progress import say
 
-# Raise one when a change to the code changes what is stored, so that a resumed run does not mix old with new.
-SEARCH_VERSION = 1
-DRAFT_VERSION = 1
+# Raise this, or a model's own, when a change to the code changes what is stored.
+SEARCH_VERSION = 2
 
 LARGEST_HASHED_FILE = 1 << 30
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where one sequence's files lie, relative to the run folder."""
+    """Where one query's files lie, relative to the run folder."""
 
+    chains: dict[str, str]
+    """Each distinct chain's own alignment."""
     alignment: str
-    structure: str
+    outputs: str
+    """A `bundle` of the files that the user gets."""
+
+    @property
+    def relaxed(self) -> str:
+        return self.outputs.replace(".zip", ".relaxed.zip")
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """What the ledger keeps of a folded sequence."""
+class Summary:
+    """What the ledger keeps of a query, for its row of the table."""
 
-    confidence: float
     homologs: int
+    paired: int = 0
+    confidence: float | None = None
+    ptm: float | None = None
+    iptm: float | None = None
+    model: str | None = None
 
 
 @dataclass(frozen=True)
+class Relaxation:
+    error: str | None = None
+
+
 class Store:
-    folder: Path
-    search_settings: str
-    model_settings: str
+    """`search` is all that a searched alignment depends on, besides its sequence. With no `cache`, none is shared."""
 
-    def slot(self, sequence: str) -> Slot:
-        searched = content_id([SEARCH_VERSION, self.search_settings, sequence])
-        folded = content_id([DRAFT_VERSION, self.model_settings, searched])
-        return Slot(f"store/{searched}.a3m.gz", f"store/{folded}.pdb.gz")
+    def __init__(self, folder: Path, search: object, cache: Path | None) -> None:
+        self.folder, self._search, self._cache = folder, content_id([SEARCH_VERSION, search]), cache
+        self._can_share = True
 
-    def text(self, name: str) -> str | None:
-        """None if the file is missing, empty, cut off or damaged, which gzip's checksum tells."""
-        try:
-            return gzip.decompress((self.folder / name).read_bytes()).decode() or None
-        except (OSError, EOFError, zlib.error):
-            return None
+    def slot(self, chains: tuple[str, ...], a3m: Path | None, model: object) -> Slot:
+        """`model` is all that the outputs depend on, besides the alignment."""
+        names = {chain: store_name([self._search, (chain,)], "a3m.gz") for chain in chains}
+        alignment = store_name([[SEARCH_VERSION, file_digest(a3m)] if a3m else self._search, chains], "a3m.gz")
+        return Slot({} if a3m else names, alignment, store_name([alignment, model], "zip"))
 
-    def alignment(self, sequence: str) -> Alignment | None:
-        if not (text := self.text(self.slot(sequence).alignment)):
-            return None
-        lines = text.removesuffix("\n").split("\n")
-        return Alignment(sequence, tuple(header[1:] for header in lines[2::2]), tuple(lines[3::2]))
+    def read(self, name: str) -> bytes | None:
+        return _unpack(self.folder / name)
+
+    def alignments(self, slot: Slot) -> dict[str, Alignment]:
+        """Those of the query's chains that this run or another has searched."""
+        found = {}
+        for chain, name in slot.chains.items():
+            if data := self.read(name) or (self._cache and _unpack(self._shared(name))):
+                lines = data.decode().removesuffix("\n").split("\n")
+                found[chain] = Alignment(chain, tuple(header[1:] for header in lines[2::2]), tuple(lines[3::2]))
+        return found
+
+    def share(self, slot: Slot) -> None:
+        for name in slot.chains.values() if self._cache and self._can_share else ():
+            if _unpack(self._shared(name)) is None and self.read(name):
+                try:
+                    write_atomically(self._shared(name), (self.folder / name).read_bytes())
+                except HybridError as error:
+                    say(f"warning: other runs will not get this run's alignments: {str(error).partition(';')[0]}")
+                    self._can_share = False
+                    return
+
+    def _shared(self, name: str) -> Path:
+        assert self._cache
+        return self._cache / Path(name).name[:2] / Path(name).name
 
 
-def pack_text(text: str) -> bytes:
-    return gzip.compress(text.encode(), compresslevel=3, mtime=0)
+def store_name(content: object, extension: str) -> str:
+    return f"store/{content_id(content)}.{extension}"
 
 
-def pack_alignment(alignment: Alignment) -> bytes:
-    return pack_text(alignment.a3m("query"))
+def pack(data: bytes) -> bytes:
+    return gzip.compress(data, compresslevel=3, mtime=0)
+
+
+def _unpack(path: Path) -> bytes | None:
+    """None if the file is missing, empty, cut off or damaged, which gzip's checksum tells."""
+    try:
+        return gzip.decompress(path.read_bytes()) or None
+    except (OSError, EOFError, zlib.error):
+        return None
+
+
+def bundle(files: Mapping[str, bytes | str]) -> bytes:
+    """Files by their paths in the run folder, with `{id}` for the id of each query that they serve."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=3)
+    return packed.getvalue()
 
 
 def files_id(paths: Iterable[Path]) -> str:

@@ -1,45 +1,70 @@
-"""A predicted backbone, and its PDB file."""
+"""A predicted structure, and its PDB and mmCIF files."""
 
+import math
 from dataclasses import dataclass
+from string import ascii_lowercase, ascii_uppercase, digits
 
 import gemmi
 import numpy as np
 from numpy.typing import NDArray
 
-ATOM_NAMES = ("N", "CA", "C", "O", "CB")
-REMARKS = (
-    "DRAFT MODEL: ESM-2 CONTACTS AND RESTRAINED FOLDING, BY HYBRID.",
-    "IT SHOWS THE TOPOLOGY AND IS FAR LESS ACCURATE THAN ALPHAFOLD.",
-    "THE B-FACTOR COLUMN HOLDS CONFIDENCE, FROM 0 TO 100.",
-)
+CHAIN_NAMES = ascii_uppercase + ascii_lowercase + digits
+# A PDB coordinate has eight columns.
+_LARGEST_COORDINATE = 999
 
 
 @dataclass(frozen=True)
 class Structure:
-    sequence: str
+    chains: tuple[str, ...]
+    atom_names: tuple[str, ...]
     coordinates: NDArray[np.float32]
-    """[residue, atom, xyz] in Å, with atoms as in `ATOM_NAMES`. Glycine's CB is a placeholder."""
+    """[residue, atom, xyz] in Å, with NaN for the atoms that a residue lacks."""
     confidence: NDArray[np.float32]
     """Each residue's predicted CA lDDT, from 0 to 100."""
+    remarks: tuple[str, ...] = ()
 
     def pdb(self) -> str:
-        # A PDB coordinate has eight columns, which an uncentred chain of a thousand residues could overflow.
-        centred = self.coordinates - self.coordinates[:, 1].mean(0)
-        chain = gemmi.Chain("A")
-        for index, letter in enumerate(self.sequence):
-            residue = gemmi.Residue()
-            residue.name = gemmi.expand_one_letter(letter, gemmi.ResidueKind.AA)
-            residue.seqid, residue.het_flag = gemmi.SeqId(index + 1, " "), "A"
-            for name, position in zip(ATOM_NAMES[: 4 if letter == "G" else 5], centred[index].tolist(), strict=False):
-                atom = gemmi.Atom()
-                atom.name, atom.element, atom.pos = name, gemmi.Element(name[0]), gemmi.Position(*position)
-                atom.occ, atom.b_iso = 1.0, float(self.confidence[index])
-                residue.add_atom(atom)
-            chain.add_residue(residue)
+        coordinates = self.coordinates
+        if np.nanmax(np.abs(coordinates)) > _LARGEST_COORDINATE:
+            coordinates = coordinates - np.nanmean(coordinates, axis=(0, 1))
+        residues = zip(coordinates.tolist(), self.confidence.tolist(), strict=True)
         model = gemmi.Model(1)
-        model.add_chain(chain)
+        for name, sequence in zip(CHAIN_NAMES, self.chains, strict=False):
+            chain = gemmi.Chain(name)
+            for number, letter in enumerate(sequence, start=1):
+                chain.add_residue(self._residue(number, letter, *next(residues)))
+            model.add_chain(chain)
         structure = gemmi.Structure()
         structure.add_model(model)
         structure.setup_entities()
-        structure.raw_remarks = [f"REMARK 220 {text}" for text in REMARKS]
+        structure.raw_remarks = [f"REMARK 220 {text}" for text in self.remarks]
         return structure.make_pdb_string()
+
+    def _residue(self, number: int, letter: str, positions: list[list[float]], confidence: float) -> gemmi.Residue:
+        residue = gemmi.Residue()
+        residue.name = gemmi.expand_one_letter(letter, gemmi.ResidueKind.AA)
+        residue.seqid, residue.het_flag = gemmi.SeqId(number, " "), "A"
+        residue.entity_type = gemmi.EntityType.Polymer
+        for name, position in zip(self.atom_names, positions, strict=True):
+            if not math.isnan(position[0]):
+                atom = gemmi.Atom()
+                atom.name, atom.element, atom.pos = name, gemmi.Element(name[0]), gemmi.Position(*position)
+                atom.occ, atom.b_iso = 1.0, confidence
+                residue.add_atom(atom)
+        return residue
+
+
+def mmcif(pdb: str, name: str, chains: tuple[str, ...]) -> str:
+    structure = gemmi.read_pdb_string(pdb)
+    structure.name = name
+    structure.entities.clear()
+    entities = {sequence: gemmi.Entity(str(number)) for number, sequence in enumerate(dict.fromkeys(chains), start=1)}
+    for chain, sequence in zip(structure[0], chains, strict=True):
+        entities[sequence].subchains += [chain.name]
+        for residue in chain:
+            residue.subchain, residue.label_seq = chain.name, residue.seqid.num
+    for sequence, entity in entities.items():
+        entity.entity_type, entity.polymer_type = gemmi.EntityType.Polymer, gemmi.PolymerType.PeptideL
+        entity.full_sequence = gemmi.expand_one_letter_sequence(sequence, gemmi.ResidueKind.AA)
+        structure.entities.append(entity)
+    return structure.make_mmcif_document().as_string()

@@ -8,12 +8,13 @@ import pytest
 from scipy.spatial.distance import cdist
 from tmtools import tm_align
 
-from hybrid.fold import buckets, draft
-from hybrid.fold.buckets import BUCKETS, MAX_LENGTH, length_bucket
-from hybrid.fold.confidence import lddt
-from hybrid.fold.energy import energy, overlap
-from hybrid.fold.folding import fold, starting_chains
-from hybrid.fold.restraints import make_restraints, pad_restraints, separation
+from hybrid.fold.draft import buckets
+from hybrid.fold.draft import model as draft
+from hybrid.fold.draft.buckets import BUCKETS, MAX_LENGTH, length_bucket
+from hybrid.fold.draft.confidence import lddt
+from hybrid.fold.draft.energy import energy, overlap
+from hybrid.fold.draft.folding import fold, starting_chains
+from hybrid.fold.draft.restraints import make_restraints, pad_restraints, separation
 from hybrid.fold.structure import Structure
 
 MYB = "GKTRWTREEDEKLKKLVEQNGTDDWKVIANYLPNRTDVQCQHRWQKVLNPE"
@@ -71,7 +72,7 @@ def test_the_pdb_is_a_chemically_valid_chain_of_l_amino_acids(model):
 
 def test_a_predicted_helix_is_right_handed_and_hydrogen_bonded(checkpoint):
     logits = np.where(np.isin(separation(len(HELIX)), (3, 4)), -3.0, -10.0)
-    chain = chain_of(Structure(HELIX, fold_one(HELIX, logits), np.zeros(len(HELIX))))
+    chain = chain_of(Structure((HELIX,), draft.ATOM_NAMES, fold_one(HELIX, logits), np.zeros(len(HELIX))))
     for index in range(2, len(HELIX) - 5):
         torsions = gemmi.calculate_phi_psi(chain[index - 1], chain[index], chain[index + 1])
         assert np.degrees(torsions) == pytest.approx([-62, -43], abs=15)
@@ -140,7 +141,7 @@ def test_stacked_proteins_fold_as_they_do_alone(model, checkpoint, monkeypatch):
     monkeypatch.setattr(buckets, "MAX_STACK", 2)
     sequences = (MYB, HELIX, MYB[::-1])
     stacked = predict(draft.DraftModel(checkpoint, stacked=True), *sequences)
-    assert tuple(structure.sequence for structure in stacked) == sequences
+    assert tuple(structure.chains[0] for structure in stacked) == sequences
     # Annealing magnifies rounding errors, so the folds agree and their coordinates need not.
     for together, alone in zip(stacked, predict(model, MYB, HELIX), strict=False):
         assert lddt(together.coordinates[:, 1], alone.coordinates[:, 1]).mean() > 0.7

@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 from scipy.special import expit
 
 from hybrid.errors import UsageError
-from hybrid.fold import esm
-from hybrid.fold.weights import REPOSITORIES, find_checkpoint
+from hybrid.fold.draft import esm
+from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 
 SEQUENCES = ["MTYKLILNGKTLKGETTTEAVDAATAEKVFKQYANDNGVDGEWTYDDATKTFTVTE", "ACDEFGHIKLMNPQRSTVWYX", "GA"]
 

@@ -50,6 +50,7 @@ def fold(tmp_path, databases, checkpoint):
 
     def fold(records, **settings):
         defaults = {"db": databases, "esm": "8M", "out": tmp_path / "run", "executor": "inline", "quiet": True}
+        defaults["alignment_cache"] = tmp_path / "cache"
         result = hybrid.fold.predict(write_fasta(tmp_path / "queries.fasta", records), **defaults | settings)
         stages = json.loads((result.folder / "summary.json").read_text())["stages"]
         return result, {name: stages[name]["items"] for name in ("search", "predict")}
@@ -100,6 +101,32 @@ def test_resume_goes_by_content_and_not_by_name(fold, databases, tmp_path):
     assert sequence_in(result.folder / "structures/chignolin.pdb") == "YYDPETGTWY"
 
 
+def test_a_search_is_picked_up_by_a_later_run_and_by_another_folder(fold, databases, tmp_path):
+    queries, common = (
+        write_fasta(tmp_path / "q.fasta", PROTEINS),
+        {"alignment_cache": tmp_path / "cache", "quiet": True},
+    )
+    searched = hybrid.fold.predict(
+        queries, db=databases, search_only=True, out=tmp_path / "run", executor="inline", **common
+    )
+    assert [(row.status, row.homologs, row.structure) for row in searched.table] == [("ok", n, None) for n in (6, 6, 0)]
+    one = {"gb1": PROTEINS["gb1"]}
+    for settings in ({"alignment_cache": tmp_path / "empty"}, {"out": tmp_path / "other"}):
+        result, work = fold(one, **settings)
+        assert (work, result.table[0].homologs) == ({"search": 0, "predict": 1}, 6)
+
+
+def test_an_a3m_is_folded_with_its_own_rows_and_mmcif_costs_no_new_fold(tmp_path, databases, checkpoint):
+    gb1 = PROTEINS["gb1"]
+    (tmp_path / "mine.a3m").write_text(f">101\n{gb1}\n>only\n-{gb1[1:]}\n")
+    for mmcif in (False, True):
+        settings = {"esm": "8M", "out": tmp_path / "run", "executor": "inline", "alignment_cache": tmp_path / "cache"}
+        result = hybrid.fold.predict(tmp_path / "mine.a3m", db=databases, mmcif=mmcif, **settings)
+    assert json.loads((result.folder / "summary.json").read_text())["outcomes"]["resumed"] == 1
+    assert (result.folder / "alignments/mine.a3m").read_text() == f">mine\n{gb1}\n>only\n-{gb1[1:]}\n"
+    assert sequence_in(result.folder / "structures/mine.cif") == gb1
+
+
 def test_a_changed_setting_redoes_only_what_it_affects(fold, databases):
     before = outputs(fold(PROTEINS)[0])
     result, work = fold(PROTEINS, seed=1)
@@ -112,12 +139,13 @@ def test_a_changed_setting_redoes_only_what_it_affects(fold, databases):
     assert (work["search"], [row.homologs for row in result.table]) == (6, [4, 3, 0])
 
 
-@pytest.mark.parametrize("kept", [0, 40])
-def test_cut_off_files_are_made_again(fold, kept):
+@pytest.mark.parametrize("kept", [0, 20])
+def test_cut_off_files_are_made_again(fold, tmp_path, kept):
     result, _ = fold(PROTEINS)
     before = outputs(result)
     (result.folder / "structures/gb1.pdb").unlink()
-    for path in [result.folder / "alignments/gb1.a3m", next(result.folder.glob("store/*.a3m.gz"))]:
+    stored = next(result.folder.glob("store/*.a3m.gz"))
+    for path in [result.folder / "alignments/gb1.a3m", stored, next(tmp_path.glob(f"cache/*/{stored.name}"))]:
         path.write_bytes(path.read_bytes()[:kept])
     result, work = fold(PROTEINS)
     assert work == {"search": 2, "predict": 1}
@@ -172,7 +200,23 @@ def test_bad_queries_fail_alone_and_the_command_exits_1(tmp_path, checkpoint, ca
 
 
 @pytest.mark.parametrize(
-    ("settings", "cause"), [({"db": "gone.fasta"}, "No such file"), ({"esm": "15B"}, "give one of")]
+    ("settings", "cause"),
+    [
+        ({"db": "gone.fasta"}, "No such file"),
+        ({"esm": "15B"}, "give one of"),
+        ({"relax": True}, "--relax is not for the draft model"),
+        ({"model": "draft", "weights": "."}, "--weights is not for the draft model"),
+        ({"pairs": ["a", "b"]}, "--pairs is not for the draft model: use --model alphafold2"),
+        ({"pairs": ["a"]}, "--pairs takes two"),
+        ({"model": "alphafold2"}, "needs --weights DIR"),
+        ({"weights": "."}, "there is no params_model_1_ptm.npz"),
+        ({"weights": ".", "db": []}, '"gb1" has no alignment.*--single-sequence'),
+        ({"single_sequence": True}, "leave out either"),
+        ({"search_only": True, "db": []}, "needs a database"),
+        ({"weights": ".", "max_msa": "512"}, "give two numbers"),
+        ({"weights": ".", "seeds": 0}, "must be from 1"),
+        ({"weights": ".", "models": "6"}, "not one of 1, 2, 3, 4, 5"),
+    ],
 )
 def test_bad_usage_is_refused_before_a_folder_is_made(fold, tmp_path, settings, cause):
     with pytest.raises(UsageError, match=cause):
@@ -181,5 +225,6 @@ def test_bad_usage_is_refused_before_a_folder_is_made(fold, tmp_path, settings, 
 
 
 def test_importing_the_pipeline_loads_no_framework():
-    code = "import sys, hybrid.fold.pipeline; print(sorted({'jax', 'pyhmmer', 'ray', 'scipy'} & set(sys.modules)))"
+    frameworks = {"alphafold", "jax", "matplotlib", "openmm", "pyhmmer", "ray", "scipy"}
+    code = f"import sys, hybrid.fold.pipeline; print(sorted({frameworks} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

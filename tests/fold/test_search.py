@@ -1,6 +1,7 @@
 import gzip
 import io
 import random
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 from pyhmmer import easel
 
 from hybrid.errors import UsageError
-from hybrid.fold import database
-from hybrid.fold.alignment import Alignment, align
-from hybrid.fold.coevolution import RESIDUES, SHRINKAGE, coupling_scores
-from hybrid.fold.database import Shard, plan_shards, read_chunks
-from hybrid.fold.search import search
+from hybrid.fold.draft.coevolution import RESIDUES, SHRINKAGE, coupling_scores
+from hybrid.fold.msa import Alignment, columns
+from hybrid.fold.search import database, mmseqs
+from hybrid.fold.search.database import Shard, plan_shards, read_chunks
+from hybrid.fold.search.hits import align
+from hybrid.fold.search.hmmer import search
 
 UBIQUITIN = "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG"
 
@@ -73,6 +75,28 @@ def test_odd_queries_are_searched_as_protein(records):
     like_dna = "ACGTTGCACCGTAGCTAGGCTTACGATCGGATCCATGCAGT"
     found = search(["M", "X" * 30, like_dna], [[*records, ("self", like_dna)]])
     assert [[hit.header for hit in one.hits] for one in found] == [[], [], ["self"]]
+
+
+@pytest.mark.skipif(not shutil.which("mmseqs"), reason="needs the program mmseqs")
+def test_mmseqs_finds_hmmers_close_homologs_across_chunks_and_its_rows_spell_the_targets(records, monkeypatch):
+    monkeypatch.setattr(mmseqs, "CHUNKS_PER_SEARCH", 2)
+    like_dna = "ACGTTGCACCGTAGCTAGGCTTACGATCGGATCCATGCAGT"
+    chunks = [records[:400], records[400:800], [*records[800:], ("sp|P1|SELF_HUMAN x", like_dna)]]
+    peptide, ubiquitin, dna = mmseqs.search(["MK", UBIQUITIN, like_dna], chunks)
+    assert (peptide.hits, ubiquitin.searched) == ((), len(records) + 1)
+    assert [hit.header for hit in dna.hits] == ["sp|P1|SELF_HUMAN x"]
+    by_hmmer = [hit.header for hit in search([UBIQUITIN], [records])[0].hits]
+    assert set(by_hmmer[:60]) <= {hit.header for hit in ubiquitin.hits} <= set(by_hmmer)
+    for hit in ubiquitin.hits:
+        (domain,) = hit.domains
+        assert len(columns(domain.row)) == len(UBIQUITIN)
+        assert domain.row.replace("-", "").upper() == dict(records)[hit.header][domain.start - 1 : domain.end]
+
+
+def test_a_missing_mmseqs_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match="install the package mmseqs2"):
+        mmseqs.find_program()
 
 
 def test_memory_does_not_follow_the_size_of_the_database(records, tmp_path):

@@ -20,6 +20,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz)$", re.IGNORECASE)
 _CONTROL_OR_SPACE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
 
 
@@ -31,7 +32,7 @@ def file_status(path: Path) -> os.stat_result:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, allow_nul: bool = False) -> Iterator[TextIO]:
     """The file as text, told apart by its first bytes and not by its name. A failed read raises `UsageError`."""
     try:
         with ExitStack() as stack:
@@ -42,8 +43,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
                     break
             start = stream.peek(256)[:256]
             wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            if b"\0" in start and not wide:
-                raise UsageError(f"{path} is not a text file; save the sequences as plain FASTA")
+            if b"\0" in start and not wide and not allow_nul:
+                raise UsageError(f"{path} is not a text file; save the sequences as plain FASTA or CSV")
             yield io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="surrogateescape")
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is cut off or damaged ({error}); copy or download it again") from error
@@ -58,3 +59,12 @@ def clean_header(header: str) -> str:
     except UnicodeEncodeError:
         header = header.encode(errors="surrogateescape").decode("cp1252", errors="replace")
     return _CONTROL_OR_SPACE.sub(" ", header).strip()
+
+
+def suffix(path: Path) -> str:
+    """The file's extension in lower case, under that of any compression."""
+    return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
+
+
+def stem(path: Path) -> str:
+    return clean_header(Path(_COMPRESSED.sub("", path.name)).stem)

@@ -5,7 +5,7 @@ import string
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.fold.alignment import Alignment
+from hybrid.fold.msa import Alignment
 
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
 GAP = len(RESIDUES)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hybrid.fold.msa import Alignment
+
 # AlphaFold's thresholds for UniRef90, and jackhmmer's own for a domain within a hit.
 MAX_E_VALUE = 1e-4
 MAX_DOMAIN_E_VALUE = 1e-3
@@ -39,19 +41,6 @@ class ShardHits:
 
     hits: tuple[Hit, ...] = ()
     searched: int = 0
-
-
-@dataclass(frozen=True)
-class Alignment:
-    """A query and its homologs, best first."""
-
-    query: str
-    headers: tuple[str, ...] = ()
-    rows: tuple[str, ...] = ()
-
-    def a3m(self, name: str) -> str:
-        records = zip((name, *self.headers), (self.query, *self.rows), strict=True)
-        return "".join(f">{header}\n{row}\n" for header, row in records)
 
 
 def merge(parts: Iterable[ShardHits]) -> ShardHits:

@@ -11,9 +11,9 @@ from jax import Array
 from scipy.linalg import eigh
 from scipy.sparse.csgraph import shortest_path
 
-from hybrid.fold.backbone import Chain, build_atoms, plane_axes, with_exact_spacing
-from hybrid.fold.energy import energy, overlap
-from hybrid.fold.restraints import Floats, Restraints
+from hybrid.fold.draft.backbone import Chain, build_atoms, plane_axes, with_exact_spacing
+from hybrid.fold.draft.energy import energy, overlap
+from hybrid.fold.draft.restraints import Floats, Restraints
 
 
 class Schedule(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from pyhmmer import easel, plan7
 
-from hybrid.fold.alignment import MAX_E_VALUE, Domain, Hit, ShardHits, merge
-from hybrid.fold.textfiles import clean_header
+from hybrid.fold.inputs.textfiles import clean_header
+from hybrid.fold.search.hits import MAX_E_VALUE, Domain, Hit, ShardHits, merge
 
 
 def search(queries: Sequence[str], chunks: Iterable[list[tuple[str, str]]]) -> list[ShardHits]:

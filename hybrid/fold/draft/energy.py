@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hybrid.fold.backbone import CA_SPACING, Atoms, Chain, build_atoms, dot, norm, torsion, unit
-from hybrid.fold.restraints import BASINS, Restraints
+from hybrid.fold.draft.backbone import CA_SPACING, Atoms, Chain, build_atoms, dot, norm, torsion, unit
+from hybrid.fold.draft.restraints import BASINS, Restraints
 
 RELATIVE_DISTANCE_ERROR = 0.22
 NEAREST_CA = 5.0

@@ -7,12 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hybrid.fold import esm
-from hybrid.fold.buckets import length_bucket, stack_size
-from hybrid.fold.confidence import confidence
-from hybrid.fold.folding import fold, starting_chains
-from hybrid.fold.restraints import Floats, make_restraints, pad_restraints, with_coevolution
+from hybrid.fold.draft import esm
+from hybrid.fold.draft.buckets import length_bucket, stack_size
+from hybrid.fold.draft.confidence import confidence
+from hybrid.fold.draft.folding import fold, starting_chains
+from hybrid.fold.draft.restraints import Floats, make_restraints, pad_restraints, with_coevolution
 from hybrid.fold.structure import Structure
+
+ATOM_NAMES = ("N", "CA", "C", "O", "CB")
+REMARKS = (
+    "DRAFT MODEL: ESM-2 CONTACTS AND RESTRAINED FOLDING, BY HYBRID.",
+    "IT SHOWS THE TOPOLOGY AND IS FAR LESS ACCURATE THAN ALPHAFOLD.",
+    "THE B-FACTOR COLUMN HOLDS CONFIDENCE, FROM 0 TO 100.",
+)
 
 
 class DraftModel:
@@ -44,5 +51,8 @@ class DraftModel:
         structures = []
         for sequence, odds, padded in zip(sequences, logits, np.asarray(fold(*stack)), strict=False):
             models = padded[:, : len(sequence)]
-            structures.append(Structure(sequence, models[0].copy(), confidence(models, odds).astype(np.float32)))
+            positions = models[0] - models[0, :, 1].mean(0)
+            positions[[letter == "G" for letter in sequence], ATOM_NAMES.index("CB")] = np.nan
+            scores = confidence(models, odds).astype(np.float32)
+            structures.append(Structure((sequence,), ATOM_NAMES, positions, scores, REMARKS))
         return structures

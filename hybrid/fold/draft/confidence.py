@@ -5,7 +5,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.spatial.distance import cdist
 from scipy.special import expit
 
-from hybrid.fold.restraints import Floats, separation
+from hybrid.fold.draft.restraints import Floats, separation
 
 CA, CB = 1, 4
 

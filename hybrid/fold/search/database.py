@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.fold.textfiles import file_status, open_text
+from hybrid.fold.inputs.textfiles import file_status, open_text
 
 CHUNK_CHARACTERS = 4_000_000
 SHARD_BYTES = 256_000_000

@@ -1,0 +1,260 @@
+"""AlphaFold2 against ColabFold on random parameters of the full size; the draft's throughput; the search's scaling.
+
+    python benchmarks/fold.py WORK --colabfold ENV/bin/colabfold_batch --data FOLDER [--rows speed search]
+
+Each result is printed and appended to WORK/results.jsonl as it comes. ColabFold 1.6.3 needs an environment of its own;
+it is given alignments, and its server's address is a closed local port. FOLDER is the one of `draft.py`.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import gemmi
+import numpy as np
+import psutil
+import random_parameters
+
+from hybrid.fold.msa import Alignment, Msa
+
+RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
+LENGTHS = np.linspace(30, 80, 16).round().astype(int)
+HYBRID = [str(Path(sys.executable).with_name("hybrid")), "run", "fold", "--quiet"]
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"), "1")
+# colabfold_batch has no flag for its precision.
+IN_FLOAT32 = "import colabfold.batch as b, functools; b.run = functools.partial(b.run, use_bfloat16=False); b.main()"
+
+
+def mutant(rng, sequence, rate, letters=RESIDUES):
+    return "".join(rng.choice(letters) if rng.random() < rate else letter for letter in sequence)
+
+
+def family(length, depth=100, seed=0):
+    """A random protein, with homologs that have substitutions, gaps and insertions."""
+    query, rng = "".join(random.Random(int(length)).choices(RESIDUES, k=length)), random.Random(seed)
+    rows = [mutant(rng, query, 0.4, RESIDUES + "--") for _ in range(depth)]
+    rows = [row[:9] + "gs" * (number % 3) + row[9:] for number, row in enumerate(rows)]
+    return Alignment(query, tuple(f"homolog{number}" for number in range(depth)), tuple(rows))
+
+
+def examples():
+    monomer, first, second = family(50), family(24), family(31)
+    chains = (first.query, second.query)
+    return {
+        "monomer": Msa((monomer.query,), (monomer,)),
+        "complex": Msa(chains, (first, second), (family(24, 20, seed=1), family(31, 20, seed=2))),
+    }
+
+
+def ca_positions(path):
+    model = gemmi.read_structure(str(path))[0]
+    return np.array([residue["CA"][0].pos.tolist() for chain in model for residue in chain])
+
+
+class Bench:
+    def __init__(self, args):
+        self.args, self.work, self.weights = args, args.work, args.work / "weights"
+        self.closed_port = socket.socket()
+        self.closed_port.bind(("127.0.0.1", 0))
+
+    def record(self, row, **figures):
+        line = json.dumps({"row": row, **figures}, default=float)
+        print(line, flush=True)
+        with (self.work / "results.jsonl").open("a") as file:
+            print(line, file=file)
+
+    def fresh(self, name):
+        shutil.rmtree(self.work / name, ignore_errors=True)
+        (self.work / name).mkdir(parents=True)
+        return self.work / name
+
+    def timed(self, command, cache=None, environment=(), watch=None):
+        """Seconds for the whole process. With no `cache`, JAX keeps nothing that it compiles."""
+        jax = {"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+        began = time.perf_counter()
+        with (self.work / "log.txt").open("a") as log:
+            process = psutil.Popen(
+                list(map(str, command)), env=os.environ | jax | dict(environment), stdout=log, stderr=log
+            )
+            while watch and process.poll() is None:
+                watch(process)
+                time.sleep(0.5)
+            if process.wait():
+                raise subprocess.CalledProcessError(process.returncode, f"{command}; see {log.name}")
+        return round(time.perf_counter() - began, 1)
+
+    def hybrid(self, inputs, out, cache, *flags, recycles=0):
+        random_parameters.make(self.weights)
+        settings = ["--models", 3, "--recycles", recycles, "--max-msa", "16:32", "--no-plots", *flags]
+        return self.timed([*HYBRID, inputs, "--out", out, "--weights", self.weights, *settings], cache)
+
+    def colabfold(self, inputs, out, cache, recycles=0, float32=False):
+        random_parameters.make(self.weights)
+        program = [self.args.colabfold.with_name("python"), "-c", IN_FLOAT32] if float32 else [self.args.colabfold]
+        settings = ["--num-models", 1, "--model-order", 3, "--num-recycle", recycles, "--max-msa", "16:32"]
+        settings += ["--skip-output", "plots", "--host-url", f"http://127.0.0.1:{self.closed_port.getsockname()[1]}"]
+        seconds = self.timed([*program, inputs, out, "--data", self.weights, *settings], cache)
+        # It exits with 0 even if every query failed.
+        assert len(list(out.glob("*.pdb"))) == (len(list(inputs.iterdir())) if inputs.is_dir() else 1)
+        return seconds
+
+    def agreement(self):
+        """CA positions, with no superposition, after one recycle."""
+        cache = self.work / "cache"
+        for precision in self.args.precisions:
+            for name, msa in examples().items():
+                a3m, ours, theirs = self.work / f"{name}.a3m", self.fresh("ours"), self.fresh(f"{name}_{precision}")
+                a3m.write_text(msa.a3m())
+                self.colabfold(a3m, theirs, cache, recycles=1, float32=precision == "float32")
+                self.hybrid(a3m, ours, cache, "--precision", precision, "--executor", "inline", recycles=1)
+                (pdb,), (scores,) = theirs.glob("*.pdb"), theirs.glob("*_scores_*.json")
+                folder = ours / "models" / name
+                a, b = (json.loads(path.read_text()) for path in (scores, folder / scores.name))
+                expected = ca_positions(pdb)
+                errors = np.abs(expected - ca_positions(folder / pdb.name))
+                self.record(
+                    f"agreement, {name}, {precision}",
+                    worst_ca=np.linalg.norm(errors, axis=1).max(),
+                    # ColabFold writes its atoms in float16, whatever it computes in.
+                    beyond_its_rounding=(errors - np.abs(np.spacing(expected.astype(np.float16))) / 2).max(),
+                    farthest_coordinate=np.abs(expected).max(),
+                    **{key: np.abs(np.subtract(a[key], b[key])).max() for key in b},
+                )
+
+    def padding(self):
+        from hybrid.fold.alphafold.features import make_features
+        from hybrid.fold.alphafold.network import Network
+        from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
+
+        random_parameters.make(self.weights)
+        for (name, msa), settings in zip(examples().items(), (MONOMER, MULTIMER), strict=True):
+            features = make_features(msa, replace(settings, clusters=16, extra=32, recycles=1, precision="float32"), 0)
+            a, b = (Network(self.weights).predict(features, 3, 0, length) for length in (len(features.order), 64))
+            self.record(
+                f"padded to 64, {name}",
+                worst_atom=np.nanmax(np.linalg.norm(a.positions - b.positions, axis=-1)),
+                plddt=np.abs(a.plddt - b.plddt).max(),
+                pae=np.abs(a.pae - b.pae).max(),
+                ptm=abs(a.ptm - b.ptm),
+                ranking=abs(a.ranking - b.ranking),
+            )
+
+    def proteins(self):
+        folder = self.fresh("proteins")
+        for length in LENGTHS:
+            (folder / f"p{length}.a3m").write_text(family(length).a3m())
+        return folder
+
+    def speed(self):
+        for name, program in (("hybrid", self.hybrid), ("colabfold_batch", self.colabfold)):
+            cache = self.fresh(f"{name}_cache")
+            for state in ("cold", "warm"):
+                self.record(f"{name}, {state}", seconds=program(self.proteins(), self.fresh(f"{name}_{state}"), cache))
+
+    def baseline(self):
+        """One colabfold_batch per protein, with no cache. A sample takes the middle of equal runs of lengths."""
+        folder, count = self.proteins(), self.args.sample
+        lengths = [LENGTHS[len(LENGTHS) * (2 * index + 1) // (2 * count)] for index in range(count)]
+        seconds = {int(n): self.colabfold(folder / f"p{n}.a3m", self.fresh("theirs"), cache=None) for n in lengths}
+        self.record("one process per protein", seconds=seconds, for_all=np.mean([*seconds.values()]) * len(LENGTHS))
+
+    def draft_calls(self, count, *flags):
+        """Fold mutants of the domains of 65 to 96 residues, which share a bucket and so a cost."""
+        from hybrid.fold.inputs.queries import read_queries
+
+        domains = [query.chains[0] for query in read_queries([self.args.data / "domains.fasta"]).queries]
+        domains, rng, out = [one for one in domains if 64 < len(one) <= 96], random.Random(0), self.fresh("draft")
+        queries = self.work / "draft.fasta"
+        queries.write_text("".join(f">q{n}\n{mutant(rng, domains[n % len(domains)], 0.1)}\n" for n in range(count)))
+        search = ["--db", self.args.data / "databases/pfam_homologs.fasta.gz", "--alignment-cache", self.fresh("msas")]
+        seconds = self.timed([*HYBRID, queries, "--out", out, *search, *flags], self.work / "cache", ONE_THREAD)
+        events = map(json.loads, (out / "events.jsonl").read_text().splitlines())
+        return seconds, [event for event in events if event["event"] == "call"]
+
+    def throughput(self):
+        """Work is counted at its solo cost, from when every predictor is warm until the last protein starts."""
+        count = self.args.proteins
+        _, solo = self.draft_calls(max(count // 3, 3), "--executor", "inline")
+        spent, items = Counter(), Counter()
+        for index, call in enumerate(solo):
+            # A stage's first call pays for its imports and its compile.
+            stage = [other for other, event in enumerate(solo) if event["stage"] == call["stage"]]
+            if index > stage[0] or len(stage) == 1:
+                spent[call["stage"]] += call["seconds"]
+                items[call["stage"]] += call["items"]
+        costs = {stage: spent[stage] / items[stage] for stage in spent}
+
+        def steady(calls):
+            folds = [call for call in calls if call["stage"] == "predict"]
+            start = max({call["replica"]: call["t"] for call in reversed(folds)}.values())
+            end, work = max(call["t"] - call["seconds"] for call in folds), 0.0
+            for call in calls:
+                inside = min(call["t"], end) - max(call["t"] - call["seconds"], start)
+                work += max(inside, 0) / max(call["seconds"], 1e-9) * call["items"] * costs[call["stage"]]
+            return work / (end - start) / sum(costs.values())
+
+        seconds, calls = self.draft_calls(count, "--cpus", 2)
+        rate, allowed = steady(calls), 2 / sum(costs.values())
+        self.record(
+            f"draft, {count} proteins",
+            solo_seconds=costs,
+            steady_per_second=rate,
+            of_allowed=rate / allowed,
+            to_inline=rate / steady(solo),
+            seconds=seconds,
+            whole_process_of_allowed=count / seconds / allowed,
+        )
+
+    def search(self):
+        rng, database, queries = random.Random(0), self.work / "database.fasta", self.work / "short.fasta"
+        targets = ["".join(rng.choices(RESIDUES, k=100)) for _ in range(200)]
+        database.write_text("".join(f">t{n}\n{target}\n" for n, target in enumerate(targets)))
+        for count in (self.args.queries // 10, self.args.queries):
+            queries.write_text("".join(f">q{n}\n{mutant(rng, targets[n % 200][:40], 0.2)}\n" for n in range(count)))
+            peaks = Counter()
+
+            def watch(process, peaks=peaks):
+                try:
+                    peaks["driver_mb"] = max(peaks["driver_mb"], process.memory_info().rss >> 20)
+                    tree = sum(one.memory_full_info().pss for one in (process, *process.children(recursive=True)))
+                    peaks["all_processes_mb"] = max(peaks["all_processes_mb"], tree >> 20)
+                except psutil.NoSuchProcess:
+                    pass
+
+            flags = ["--search-only", "--db", database, "--alignment-cache", self.fresh("msas")]
+            seconds = self.timed([*HYBRID, queries, "--out", self.fresh("searched"), *flags], watch=watch)
+            self.record(f"search only, {count} queries", seconds=seconds, **peaks)
+
+
+def main():
+    rows = ["agreement", "padding", "speed", "baseline", "throughput", "search"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--colabfold", type=Path)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--precisions", nargs="+", default=["bfloat16", "float32"], help="for agreement")
+    parser.add_argument("--sample", type=int, default=len(LENGTHS), help="proteins timed for baseline")
+    parser.add_argument("--proteins", type=int, default=96, help="for throughput")
+    parser.add_argument("--queries", type=int, default=20_000, help="for search")
+    args = parser.parse_args()
+    for flag, needing in (("colabfold", {"agreement", "speed", "baseline"}), ("data", {"throughput"})):
+        if needing & set(args.rows) and not getattr(args, flag):
+            parser.error(f"--{flag} is needed for {', '.join(sorted(needing & set(args.rows)))}")
+    args.work.mkdir(parents=True, exist_ok=True)
+    bench = Bench(args)
+    for row in args.rows:
+        getattr(bench, row)()
+
+
+if __name__ == "__main__":
+    main()

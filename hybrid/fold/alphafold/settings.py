@@ -1,0 +1,33 @@
+"""What decides an AlphaFold2 prediction, besides the alignment, the parameters and the seed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+MAX_LENGTH = 4000
+# A PDB file names a chain with one letter or digit.
+MAX_CHAINS = 62
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    multimer: bool
+    clusters: int
+    """Alignment rows that go through the Evoformer."""
+    extra: int
+    """Further rows, for the cheaper stack before it."""
+    recycles: int
+    tolerance: float
+    """Recycling ends once the CA distances change by less than this, in Å."""
+    precision: Precision = "auto"
+
+    @property
+    def family(self) -> str:
+        """The name in ColabFold's file names."""
+        return "alphafold2_multimer_v3" if self.multimer else "alphafold2_ptm"
+
+
+# ColabFold's.
+MONOMER = Settings(multimer=False, clusters=512, extra=5120, recycles=3, tolerance=0.0)
+MULTIMER = Settings(multimer=True, clusters=508, extra=2048, recycles=20, tolerance=0.5)

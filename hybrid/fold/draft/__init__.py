@@ -1,0 +1,1 @@
+"""The draft model, which needs no AlphaFold parameters."""

@@ -1,0 +1,1 @@
+"""Reading queries, however they were saved."""

@@ -1,0 +1,32 @@
+"""Ids that are safe as file names and distinct, whatever the file system's case rules."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+MAX_ID_LENGTH = 60
+
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+
+
+def safe_id(name: str) -> str:
+    unaccented = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    safe = re.sub(r"([^A-Za-z0-9_.-]|\.\.)+", "_", unaccented).strip("_.-")[:MAX_ID_LENGTH].rstrip("_.-")
+    return f"query_{safe}".rstrip("_") if not safe or _WINDOWS_DEVICE.match(safe) else safe
+
+
+def distinct_ids(ids: Sequence[str]) -> Iterator[str]:
+    """Number the repeats of an id, passing over any number that another id already spells out."""
+    taken = {name.lower() for name in ids}
+    numbers: Counter[str] = Counter()
+    for name in ids:
+        key = name.lower()
+        numbers[key] += 1
+        if numbers[key] == 1:
+            yield name
+            continue
+        while f"{key}_{numbers[key]}" in taken:
+            numbers[key] += 1
+        taken.add(f"{key}_{numbers[key]}")
+        yield f"{name}_{numbers[key]}"

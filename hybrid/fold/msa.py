@@ -1,0 +1,75 @@
+"""Alignments of one chain, and of a whole query."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from string import ascii_lowercase
+
+_NO_INSERTIONS = str.maketrans("", "", ascii_lowercase)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """A chain and its homologs, best first. Rows are as in A3M: insertions are in lower case."""
+
+    query: str
+    headers: tuple[str, ...] = ()
+    rows: tuple[str, ...] = ()
+
+    def records(self, name: str) -> Iterator[tuple[str, str]]:
+        return zip((name, *self.headers), (self.query, *self.rows), strict=True)
+
+    def a3m(self, name: str = "query") -> str:
+        return _text(self.records(name))
+
+
+@dataclass(frozen=True)
+class Msa:
+    """A query's chains, with an alignment for each distinct one, in order of first appearance.
+
+    `paired` is empty unless the chains differ. Its alignments have equally many rows, and rows at one index come from
+    one species. A chain that the species lacks has a row of gaps.
+    """
+
+    chains: tuple[str, ...]
+    unpaired: tuple[Alignment, ...]
+    paired: tuple[Alignment, ...] = ()
+
+    @property
+    def homologs(self) -> int:
+        return sum(len(alignment.rows) for alignment in self.unpaired)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.paired[0].rows) if self.paired else 0
+
+    def records(self) -> Iterator[tuple[str, str]]:
+        """Rows across the distinct chains: the paired ones, then each chain's own between gaps."""
+        names = [str(101 + index) for index in range(len(self.unpaired))]
+        for parts in zip(*(one.records(name) for one, name in zip(self.paired, names, strict=False)), strict=True):
+            yield "\t".join(header for header, _ in parts), "".join(row for _, row in parts)
+        before, after = 0, sum(len(alignment.query) for alignment in self.unpaired)
+        for alignment, name in zip(self.unpaired, names, strict=True):
+            after -= len(alignment.query)
+            yield from ((header, "-" * before + row + "-" * after) for header, row in alignment.records(name))
+            before += len(alignment.query)
+
+    def a3m(self) -> str:
+        """Plain A3M for one chain. A complex takes ColabFold's form, whose first line gives lengths and copies."""
+        if len(self.chains) == 1:
+            return self.unpaired[0].a3m()
+        lengths = ",".join(str(len(alignment.query)) for alignment in self.unpaired)
+        copies = ",".join(str(self.chains.count(alignment.query)) for alignment in self.unpaired)
+        return f"#{lengths}\t{copies}\n{_text(self.records())}"
+
+
+def distinct(chains: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(chains))
+
+
+def columns(row: str) -> str:
+    """An A3M row without its insertions, so with one letter or gap for each residue of the query."""
+    return row.translate(_NO_INSERTIONS)
+
+
+def _text(records: Iterable[tuple[str, str]]) -> str:
+    return "".join(f">{header}\n{row}\n" for header, row in records)

@@ -1,0 +1,1 @@
+"""Finding homologs in local databases."""

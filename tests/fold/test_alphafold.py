@@ -1,0 +1,177 @@
+"""The network on random parameters, one block deep. `benchmarks/fold.py` compares the full depth with ColabFold."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from alphafold.data import feature_processing, parsers, pipeline, pipeline_multimer
+from alphafold.model import config as configs
+from alphafold.model import model, utils
+
+from hybrid.errors import UsageError
+from hybrid.fold.alphafold import features as featurizing
+from hybrid.fold.alphafold.buckets import choose_buckets, operations
+from hybrid.fold.alphafold.features import make_features
+from hybrid.fold.alphafold.network import Network, one_pass
+from hybrid.fold.alphafold.parameters import parameters_id
+from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
+from hybrid.fold.msa import Alignment, Msa
+from hybrid.fold.search.pairing import pair
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# These shapes are shared with test_alphafold_pipeline.py, since each costs a compile.
+SINGLE = replace(MONOMER, clusters=4, extra=8, recycles=1)
+SEVERAL = replace(MULTIMER, clusters=4, extra=8, recycles=1)
+CAGE, HAIRPIN, HELIX = "NLYIQWLKDGGPSSGRPPPS", "GYDPETGTWG", "AEAAKEA"
+
+
+def family(query, depth=20):
+    rng = random.Random(0)
+    rows = ("".join(rng.choice("ASTKW-") if rng.random() < 0.5 else a for a in query) for _ in range(depth))
+    headers = tuple(f"tr|A0A{n:03}|A0A{n:03}_SP{n}" for n in range(depth))
+    return Alignment(query, headers, tuple(row[:3] + "gs" + row[3:] for row in rows))
+
+
+def monomer(depth=20):
+    return Msa((CAGE,), (family(CAGE, depth),))
+
+
+def complex_of(*chains):
+    unpaired = tuple(map(family, dict.fromkeys(chains)))
+    return Msa(chains, unpaired, pair(unpaired) if len(unpaired) > 1 else ())
+
+
+@pytest.fixture(scope="module")
+def network(weights):
+    return Network(weights)
+
+
+def assert_same(a, b, angstrom=1e-3):
+    assert np.nanstd(a.positions) > 1
+    np.testing.assert_allclose(a.positions, b.positions, atol=angstrom)
+    np.testing.assert_allclose(a.plddt, b.plddt, atol=0.01)
+    np.testing.assert_allclose(a.pae, b.pae, atol=5e-3)
+    assert (a.ptm, a.ranking) == pytest.approx((b.ptm, b.ranking), abs=1e-3)
+
+
+def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
+    config = configs.model_config("model_3_ptm")
+    config.data.eval.max_msa_clusters, config.data.common.max_extra_msa = 4, 8
+    config.model.num_recycle = config.data.common.num_recycle = 1
+    config.model.global_config.bfloat16, config.model.global_config.subbatch_size = False, 4096
+    config.model.embeddings_and_evoformer.update(evoformer_num_block=1, extra_msa_stack_num_block=1)
+    runner = model.RunModel(config, utils.flat_params_to_haiku(np.load(weights / "params_model_3_ptm.npz")))
+    raw = pipeline.make_sequence_features(CAGE, "x", 20) | pipeline.make_msa_features(
+        [parsers.parse_a3m(monomer().a3m())]
+    )
+    theirs, _ = runner.predict(runner.process_features(raw, random_seed=7), random_seed=7)
+
+    ours = network.predict(make_features(monomer(), SINGLE, seed=7), model=3, seed=7, length=20)
+    present = theirs["structure_module"]["final_atom_mask"].astype(bool)
+    assert (np.isfinite(ours.positions).all(-1) == present).all()
+    # Its results are in half precision.
+    np.testing.assert_allclose(
+        ours.positions[present], theirs["structure_module"]["final_atom_positions"][present], atol=0.02
+    )
+    np.testing.assert_allclose(ours.pae, theirs["predicted_aligned_error"], atol=0.02)
+    assert ours.ranking == pytest.approx(float(theirs["ranking_confidence"]), abs=0.05)
+    other_seed = network.predict(make_features(monomer(), SINGLE, seed=8), model=3, seed=8, length=20)
+    assert np.nanmax(np.abs(other_seed.positions - ours.positions)) > 0.1
+
+
+@pytest.mark.parametrize("chains", [(HAIRPIN, HAIRPIN), (HELIX, HELIX, HAIRPIN)])
+def test_a_complex_has_the_features_of_alphafolds_own_pipeline(chains):
+    msa, each = complex_of(*chains), {}
+    for name, chain in zip("ABC", chains, strict=False):
+        rows = pipeline.make_msa_features([parsers.parse_a3m(family(chain).a3m())])
+        raw = pipeline.make_sequence_features(chain, name, len(chain)) | rows | featurizing._blank_template(len(chain))
+        each[name] = pipeline_multimer.convert_monomer_features(
+            raw | {f"{k}_all_seq": v for k, v in rows.items() if k != "num_alignments"}, name
+        )
+    theirs = feature_processing.pair_and_merge(pipeline_multimer.add_assembly_features(each))
+    ours = make_features(msa, SEVERAL, seed=0).arrays
+    # AlphaFold drops the unpaired rows that are paired too, which here is all. ColabFold keeps them.
+    depth = len(theirs["msa"])
+    assert (depth, ours["msa_mask"][:, 0].sum()) == (21, 63 if msa.paired else 21)
+    for name in ("msa", "deletion_matrix", "cluster_bias_mask"):
+        np.testing.assert_array_equal(ours[name][:depth], theirs[name])
+    for name in ("aatype", "asym_id", "sym_id", "entity_id", "residue_index", "template_aatype", "seq_mask"):
+        np.testing.assert_array_equal(ours[name], theirs[name])
+
+
+@pytest.mark.parametrize(
+    ("msa", "settings", "lengths"), [(monomer(), SINGLE, (20, 27)), (complex_of(HELIX, HAIRPIN), SEVERAL, (17, 24))]
+)
+def test_padding_changes_neither_atoms_nor_scores(network, msa, settings, lengths):
+    features = make_features(msa, settings, seed=0)
+    assert_same(*(network.predict(features, model=3, seed=0, length=length) for length in lengths))
+
+
+def test_a_shallow_alignment_in_its_small_shape_gives_what_the_full_shape_gives(network, monkeypatch):
+    monkeypatch.setattr(featurizing, "SHALLOW", 3)
+    small = make_features(monomer(depth=2), SINGLE, seed=0)
+    monkeypatch.setattr(featurizing, "SHALLOW", 0)
+    full = make_features(monomer(depth=2), SINGLE, seed=0)
+    assert [one.arrays["msa_mask"].shape[1] for one in (small, full)] == [3, 4]
+    assert_same(*(network.predict(features, model=3, seed=0, length=20) for features in (small, full)))
+
+
+def test_chains_come_back_in_the_order_given(network):
+    grouped, mixed = (
+        network.predict(make_features(complex_of(*chains), SEVERAL, seed=0), model=3, seed=0, length=24)
+        for chains in ((HELIX, HELIX, HAIRPIN), (HELIX, HAIRPIN, HELIX))
+    )
+    order = np.r_[0:7, 14:24, 7:14]
+    np.testing.assert_array_equal(mixed.positions, grouped.positions[order])
+    np.testing.assert_array_equal(mixed.pae, grouped.pae[order][:, order])
+    assert mixed.ranking == pytest.approx(80 * mixed.iptm + 20 * mixed.ptm)
+
+
+def test_models_with_and_without_template_layers_and_all_lengths_of_a_bucket_share_an_executable(network):
+    first = network.predict(make_features(monomer(), SINGLE, seed=0), model=3, seed=0, length=20)
+    compiled = one_pass._cache_size()
+    second = network.predict(make_features(monomer(), SINGLE, seed=0), model=1, seed=0, length=20)
+    network.predict(make_features(Msa((HELIX,), (Alignment(HELIX),)), SINGLE, seed=1), model=1, seed=1, length=20)
+    assert one_pass._cache_size() == compiled
+    assert np.nanmax(np.abs(first.positions - second.positions)) > 1
+
+
+def test_a_homomer_and_a_heteromer_share_an_executable(network):
+    network.predict(make_features(complex_of(HELIX, HAIRPIN), SEVERAL, seed=0), model=3, seed=0, length=24)
+    compiled = one_pass._cache_size()
+    dimer = network.predict(make_features(complex_of(HAIRPIN, HAIRPIN), SEVERAL, seed=0), model=3, seed=0, length=24)
+    assert (one_pass._cache_size(), dimer.pae.shape, 0 < dimer.iptm < 1) == (compiled, (20, 20), True)
+
+
+@pytest.mark.parametrize(("tolerance", "recycles"), [(0.0, 3), (100.0, 1)])
+def test_recycling_stops_early_once_the_structure_settles(network, tolerance, recycles):
+    features = make_features(monomer(), replace(SINGLE, recycles=3, tolerance=tolerance), seed=0)
+    assert network.predict(features, model=3, seed=0, length=20).recycles == recycles
+
+
+@pytest.mark.parametrize("compile_cost", [0, 1e11, 1e12, 1e13, 1e20])
+def test_buckets_cost_no_more_than_any_other_choice(compile_cost):
+    lengths = random.Random(0).choices([30, 31, 45, 60, 62, 80, 150, 151, 400], k=40)
+
+    def cost(tops):
+        padded = np.array([min(top for top in tops if top >= length) for length in lengths], float)
+        return compile_cost * len(tops) + 2 * operations(padded, 16).sum()
+
+    *shorter, longest = sorted(set(lengths))
+    choices = ((*tops, longest) for count in range(9) for tops in itertools.combinations(shorter, count))
+    buckets = choose_buckets(lengths, rows=16, passes=2, compile_cost=compile_cost)
+    assert all(buckets[length] == min(top for top in buckets.values() if top >= length) for length in lengths)
+    assert cost(set(buckets.values())) == pytest.approx(min(map(cost, choices)))
+
+
+def test_parameters_that_are_cut_off_or_misnamed_are_refused(weights, tmp_path):
+    path = weights / "params_model_3_ptm.npz"
+    assert parameters_id(path, multimer=False) != parameters_id(weights / "params_model_1_ptm.npz", multimer=False)
+    with pytest.raises(UsageError, match="does not hold the model that its name says"):
+        parameters_id(path, multimer=True)
+    (tmp_path / "cut.npz").write_bytes(path.read_bytes()[:100_000])
+    with pytest.raises(UsageError, match="cut off or damaged"):
+        parameters_id(tmp_path / "cut.npz", multimer=False)

@@ -1,0 +1,137 @@
+import json
+import resource
+from pathlib import Path
+
+import gemmi
+import numpy as np
+import psutil
+import pytest
+from matplotlib.image import imread
+
+import hybrid.fold
+from hybrid.cli.main import main
+from hybrid.fold.alphafold import stages
+from hybrid.fold.alphafold.network import Network
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+CAGE, HAIRPIN, HELIX = "NLYIQWLKDGGPSSGRPPPS", "GYDPETGTWG", "AEAAKEA"
+
+
+@pytest.fixture
+def fold(tmp_path, weights):
+    """Run on the given records, and return the result with the number of jobs that reached the network."""
+    (tmp_path / "db.fasta").write_text(f">near\n{CAGE.replace('S', 'T', 1)}\n")
+
+    def fold(records, **settings):
+        (tmp_path / "q.csv").write_text("id,sequence\n" + "".join(f"{name},{one}\n" for name, one in records.items()))
+        defaults = {"weights": weights, "models": 3, "recycles": 1, "max_msa": "4:8", "plots": False, "quiet": True}
+        defaults |= {"db": tmp_path / "db.fasta", "alignment_cache": tmp_path / "cache", "executor": "inline"}
+        result = hybrid.fold.predict(tmp_path / "q.csv", out=tmp_path / "run", **defaults | settings)
+        return result, json.loads((result.folder / "summary.json").read_text())["stages"]["predict"]["items"]
+
+    return fold
+
+
+def chains_in(path):
+    model = gemmi.read_structure(str(path))[0]
+    return {chain.name: gemmi.one_letter_code([residue.name for residue in chain]) for chain in model}
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_a_mixed_batch_gets_colabfolds_files(fold):
+    result, _ = fold({"cage": CAGE, "short": HAIRPIN, "trimer": f"{HELIX}:{HAIRPIN}:{HELIX}"}, plots=True, mmcif=True)
+    assert [(row.id, row.length, row.homologs, row.model, row.iptm is None) for row in result.table] == [
+        ("cage", 20, 1, "alphafold2_ptm_model_3_seed_000", True),
+        ("short", 10, 0, "alphafold2_ptm_model_3_seed_000", True),
+        ("trimer", 24, 0, "alphafold2_multimer_v3_model_3_seed_000", False),
+    ]
+    assert chains_in(result.folder / "structures/short.pdb") == {"A": HAIRPIN}
+    for name in ("trimer.pdb", "trimer.cif"):
+        assert chains_in(result.folder / "structures" / name) == {"A": HELIX, "B": HAIRPIN, "C": HELIX}
+    entities = gemmi.read_structure(str(result.folder / "structures/trimer.cif")).entities
+    assert [(one.name, one.subchains, len(one.full_sequence)) for one in entities] == [
+        ("1", ["A", "C"], 7),
+        ("2", ["B"], 10),
+    ]
+    folder, tag = result.folder / "models/trimer", "rank_001_alphafold2_multimer_v3_model_3_seed_000"
+    plots = {f"trimer_{name}.png" for name in ("plddt", "pae", "coverage")}
+    errors = "trimer_predicted_aligned_error_v1.json"
+    assert names_in(folder) == {f"trimer_unrelaxed_{tag}.pdb", f"trimer_scores_{tag}.json", errors, *plots}
+    assert all(imread(folder / name).std() > 0.05 for name in plots)
+    scores = json.loads((folder / f"trimer_scores_{tag}.json").read_text())
+    assert (set(scores), np.shape(scores["pae"])) == ({"plddt", "pae", "max_pae", "ptm", "iptm"}, (24, 24))
+    assert json.loads((folder / errors).read_text())["predicted_aligned_error"] == scores["pae"]
+    model = gemmi.read_structure(str(result.folder / "structures/trimer.pdb"))[0]
+    assert [residue[0].b_iso for chain in model for residue in chain] == pytest.approx(scores["plddt"], abs=0.011)
+    assert (result.folder / "alignments/trimer.a3m").read_text().startswith("#7,10\t2,1\n")
+
+
+def test_more_models_and_seeds_add_to_the_earlier_ones_and_are_ranked(fold, monkeypatch):
+    made, predict = [], Network.predict
+    monkeypatch.setattr(Network, "predict", lambda *arguments: made.append(arguments[2:4]) or predict(*arguments))
+    result, _ = fold({"cage": CAGE})
+    folder = result.folder / "models/cage"
+    (folder / "cage_notes.txt").write_text("mine")
+    result, _ = fold({"cage": CAGE}, models="1,3", seeds=2)
+    assert sorted(made) == [(1, 0), (1, 1), (3, 0), (3, 1)]
+    means = [np.mean(json.loads(path.read_text())["plddt"]) for path in sorted(folder.glob("*_scores_*"))]
+    assert means == sorted(set(means), reverse=True)
+    assert len(means) == 4
+    best = folder / f"cage_unrelaxed_rank_001_{result.table[0].model}.pdb"
+    assert best.read_text() == (result.folder / "structures/cage.pdb").read_text()
+
+    assert fold({"cage": CAGE}, models=1)[1] == 0
+    assert [path.name for path in folder.glob("*.pdb")] == [
+        "cage_unrelaxed_rank_001_alphafold2_ptm_model_1_seed_000.pdb"
+    ]
+    assert (folder / "cage_notes.txt").exists()
+
+
+def test_resume_redoes_a_query_whose_sequence_or_settings_changed(fold):
+    records = {"cage": CAGE, "short": HAIRPIN}
+    assert [fold(records)[1], fold(records)[1]] == [2, 0]
+    result, jobs = fold(records | {"short": HELIX, "copy": CAGE})
+    assert (jobs, chains_in(result.folder / "structures/short.pdb")) == (1, {"A": HELIX})
+    assert "copy_predicted_aligned_error_v1.json" in names_in(result.folder / "models/copy")
+    assert fold(records, recycles=0)[1] == 2
+
+
+def test_a_query_that_runs_out_of_memory_fails_alone(fold):
+    fold({"cage": CAGE})
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    # The pair features of 1,500 residues are 1.1 GB a copy, and the network holds several.
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (3 << 30), limits[1]))
+    try:
+        result, _ = fold({"huge": CAGE * 75, "other": CAGE[::-1]})
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert [row.status for row in result.table] == ["failed", "ok"]
+    assert "out of memory at 1,500 residues" in result.table[0].error
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_failed_relaxation_keeps_the_unrelaxed_model(fold, monkeypatch, capsys, crash):
+    records = {"cage": CAGE.replace("Q", "X")}
+    before = (fold(records)[0].folder / "structures/cage.pdb").read_text()
+    if crash:
+        monkeypatch.setattr(stages.Relax, "_relax", lambda *_: 1 / 0)
+    result, jobs = fold(records, relax=True)
+    assert (jobs, result.table[0].status, result.table[0].relaxed) == (0, "ok", False)
+    assert (result.folder / "structures/cage.pdb").read_text() == before
+    assert '"cage" is left unrelaxed' in capsys.readouterr().err
+
+
+def test_the_command_folds_a_single_sequence_and_relaxes_it_on_ray(tmp_path, weights, ray_cluster, capsys):
+    (tmp_path / "q.fasta").write_text(">tiny\nAGA\n>bad\nA7\n")
+    flags = ["--weights", weights, "--single-sequence", "--models", 3, "--recycles", 0, "--relax", "--no-plots"]
+    assert main(["run", "fold", *map(str, [tmp_path / "q.fasta", "--out", tmp_path / "run", *flags])]) == 1
+    best = Path(capsys.readouterr().out.splitlines()[0].split()[-1])
+    unrelaxed, relaxed = (
+        next(tmp_path.glob(f"run/models/tiny/tiny_{kind}_*.pdb")) for kind in ("unrelaxed", "relaxed")
+    )
+    assert best.read_text() == relaxed.read_text() != unrelaxed.read_text()
+    assert chains_in(best) == {"A": "AGA"}
