@@ -81,7 +81,11 @@ def download(name: str, folder: Path, url: str | None = None, quiet: bool = Fals
                 raise UsageError(f"another download is writing {partial}; wait for it") from None
             except OSError:  # Some cluster file systems have no locks.
                 pass
-            _fetch(url, file, _origin_file(partial), copies=2 if is_archive else 1, quiet=quiet)
+            try:
+                _fetch(url, file, _origin_file(partial), copies=2 if is_archive else 1, quiet=quiet)
+            finally:
+                if not file.seek(0, os.SEEK_END):
+                    _discard(partial)
             say(f"{'unpacking' if is_archive else 'checking'} {resource.file_name}", quiet)
             if is_archive:
                 _unpack(partial, target)
@@ -160,6 +164,8 @@ def _copy(response: http.client.HTTPResponse, file: BinaryIO, start: int, total:
     os.fsync(file.fileno())
     if total and done < total:
         raise HybridError(f"the download broke off at {_progress(done, total)}; {_AGAIN}")
+    if not done:
+        raise _DamagedError("it is empty")
     say(_progress(done, total), quiet)
 
 

@@ -62,7 +62,8 @@ def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipe
 
     def threads(machine: Machine) -> int:
         """On CPUs, replicas scale better than threads, until the jobs or the memory run out."""
-        return 1 if machine.gpus else max(1, machine.cpus // max(1, min(plan.jobs, machine.memory // memory)))
+        replicas = max(1, min(plan.jobs, machine.memory // memory))
+        return 1 if machine.gpus else max(1, machine.cpus // max(replicas, len(machine.nodes)))
 
     pipeline = (
         _searching(config, shards)

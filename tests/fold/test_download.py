@@ -93,17 +93,18 @@ def test_a_broken_download_resumes_unless_the_server_cannot_or_the_file_changed(
         ("swissprot", {"body": b"<html>Sign in</html>"}, "damaged or wrong"),
         ("swissprot", {"body": database(0)[:-8] + bytes(8)}, "damaged or wrong"),
         ("alphafold2", {"body": b"<html>Sign in</html>"}, "damaged or wrong"),
+        ("swissprot", {"body": b""}, "it is empty"),
         ("swissprot", {"body": None}, "404"),
         ("swissprot", {"claimed": 10**18}, "make room"),
     ],
-    ids=["page", "checksum", "archive", "missing", "huge"],
+    ids=["page", "checksum", "archive", "empty", "missing", "huge"],
 )
 def test_a_bad_download_leaves_nothing_that_passes_for_good(download, server, name, change, cause):
     vars(server).update(change)
     code, printed, files = download(name)
     assert (code, printed.out) == (1, "")
     assert cause in printed.err
-    assert all(name.endswith(".part") for name in files)
+    assert not files
 
 
 def test_two_downloads_do_not_write_one_file(download, tmp_path):

@@ -33,6 +33,7 @@ SAVED_AS = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "fenced": f"```\n{CLEAN}```\n",
+    "a comment like a table's header": "# name, sequence\n" + CLEAN,
     "stops": CLEAN.replace("K\n", "K*\n") + "*\n",
     "comments": "# export\n" + CLEAN.replace(">b", "; note\n>b"),
 }
@@ -52,6 +53,10 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, form):
 def test_a_bare_sequence_is_named_after_its_file(read, before):
     (query,) = read(gzip.compress(f"{before}MQIF\nVKTL\n".encode()), name="my kinase.txt.gz").queries
     assert (query.id, *query.chains, query.error) == ("my_kinase", "MQIFVKTL", None)
+
+
+def test_a_bare_sequence_may_end_in_a_word(read):
+    assert read("MQIF\nSEQ\n").queries[0].chains == ("MQIFSEQ",)
 
 
 def test_a_windows_header_keeps_its_letters(read):
@@ -148,6 +153,7 @@ def test_a_folder_gives_its_fasta_files_in_order_and_each_file_counts_once(tmp_p
         ("q.csv", b"a,MQIF\n", 'no column is named "sequence"'),
         ("q.csv", b"id,sequence,Sequence\na,MQIF,VKTL\n", "line 1: two columns hold sequences"),
         ("q.csv", b"id,sequence\n", "holds no sequence"),
+        ("q.csv", b'id,sequence,note\na,MQIF,"5 kDa\nb,VKTL,\n', "line 2: a quotation mark is never closed"),
         ("q.a3m", b"", "holds no sequence"),
     ],
 )

@@ -143,10 +143,12 @@ def _records(path: Path) -> Iterator[Record]:
         start = list(itertools.islice(file, HEADER_LINES))
         lines = itertools.chain(start, file)
         above = list(itertools.takewhile(lambda line: not visible(line).startswith(">"), start))
-        layout = find_layout(path, above)
-        if layout and (len(layout.titles) > 1 or len(above) == len(start)):
+        has_headers, is_named = len(above) < len(start), suffix(path) in TABLE_SUFFIXES
+        layout = find_layout(path, above) if is_named or not has_headers else None
+        # "SEQ" alone on a line may be the end of a bare sequence.
+        if layout and (is_named or len(layout.titles) > 1 or layout.line == 1):
             yield from table_records(path, lines, layout)
-        elif suffix(path) in TABLE_SUFFIXES and len(above) == len(start) and any(map(visible, start)):
+        elif is_named and not has_headers and any(map(visible, start)):
             raise UsageError(f'{path}: no column is named "sequence"; start the table with the line id,sequence')
         else:
             yield from fasta_records(path, lines)

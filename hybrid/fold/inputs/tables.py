@@ -48,15 +48,19 @@ def _column(titles: tuple[str, ...], wanted: tuple[str, ...]) -> int | None:
 
 def table_records(path: Path, lines: Iterable[str], layout: Layout) -> Iterator[Record]:
     """A row with no id is named after the file and its line."""
-    rows = csv.reader(itertools.islice(lines, layout.line, None), delimiter=layout.delimiter, skipinitialspace=True)
-    line = layout.line + 1
+    # The blank line comes back as an empty row, unless an open quotation swallows it along with the rows before it.
+    body = itertools.chain(itertools.islice(lines, layout.line, None), ["\n"])
+    rows = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True)
+    line = last = layout.line + 1
     try:
         for row in rows:
             if record := _record(path, line, row, layout):
                 yield record
-            line = layout.line + rows.line_num + 1
+            last, line = line, layout.line + rows.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{path}, line {line}: {error}; is a quotation mark missing?") from error
+    if row:
+        raise UsageError(f"{path}, line {last}: a quotation mark is never closed")
 
 
 def _record(path: Path, line: int, row: list[str], layout: Layout) -> Record | None:
