@@ -49,7 +49,7 @@ class GradientSearch:
         # A variable's force grows with its number of clauses. The constants were fitted on random 3-, 5- and 7-SAT.
         step = 4.6 * (len(formula.literals) / self._variable_count) ** -0.3 if objective == "product" else 0.05
         spread = np.linspace(0, 1, self.size, dtype=np.float32)
-        self._rates = jax.device_put(Rates(step * 1.25 ** (1 - 2 * spread), 0.01 * 3**spread))  # type: ignore[arg-type]
+        self._rates = jax.device_put(Rates(step * 1.25 ** (1 - 2 * spread), 0.007 * 2.5**spread))  # type: ignore[arg-type]
         shape = (variables, self.size)
         position = rng.random(shape, np.float32) - 0.5
         velocity, average, best = (np.zeros(shape, np.float32) for _ in range(3))

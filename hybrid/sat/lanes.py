@@ -23,6 +23,7 @@ BEST = "best"
 
 _GPU_HAND_OVER = 8
 _GUIDANCE_GRACE_SECONDS = 3.0
+_GRADIENT_START_SECONDS = 5.0
 
 
 @dataclass(kw_only=True)
@@ -125,7 +126,7 @@ class Gradient(_SlicedLane):
         if pace.improved(best.unsatisfied):
             self.context.publish(BEST, best, score=quality(best))
             self.context.record(gradient_unsatisfied=best.unsatisfied)
-        self.context.set_weight(pace.weight(rival.unsatisfied if rival else np.inf) / 2)
+        self.context.set_weight(pace.weight(rival.unsatisfied if rival else np.inf))
         return Many(found) if self.hands_over else None
 
 
@@ -161,6 +162,7 @@ class Walk(_SlicedLane):
 class Guided(_SlicedLane):
     has_gradient: bool = True
     """Without the gradient lane, guidance is the walk's best assignment or else a random one."""
+    _waited = 0.0
 
     def start(self, formula: Formula) -> dict[str, Any]:
         from hybrid.sat.guided import GuidedSearch
@@ -172,6 +174,13 @@ class Guided(_SlicedLane):
     def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Done | None:
         search = state["search"]
         state["next"] = max(filter(None, (offered, state["next"])), key=quality, default=None)
+        if offered:
+            self._waited = math.inf
+        elif self.has_gradient and self._waited < _GRADIENT_START_SECONDS:
+            # The gradient lane's start-up is not scheduled, so searching now would only take its core.
+            time.sleep(SLICE_SECONDS)
+            self._waited += SLICE_SECONDS
+            return None
         start = time.perf_counter()
         if not search.assuming and (candidate := state["next"] or self._fallback(state["rng"])):
             search.follow(candidate)

@@ -39,7 +39,7 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
     if has_gradient:
         follower.update(after="gradient", batch=1, queue=Queue(items=8, keep="best", score=quality))
     # Booting Ray takes a core for seconds, in which the local lanes answer most easy formulas.
-    boot_after = 2.0 if "walk" in lanes else 0.3 if "cdcl" in lanes else 0.0
+    boot_after = 2.0 if "walk" in lanes else 0.1 if "cdcl" in lanes else 0.0
 
     pipeline = Pipeline("sat", settings=FORMAT_VERSION, boot_after=boot_after).scoped(time_limit=time_limit)
     if "cdcl" in lanes:

@@ -87,7 +87,7 @@ def test_lanes_on_ray_outlive_a_time_out_and_serve_the_next_file(oracle, tmp_pat
     (tmp_path / "b.cnf").write_text(oracle.dimacs(clauses))
     files = sorted(tmp_path.iterdir())
     # A busy machine gets longer to start every lane.
-    for limit in (8, 30, 120):
+    for limit in (12, 40, 120):
         out = tmp_path / f"run-{limit}"
         hard, easy = solve_files(files, out=out, lanes="gradient,walk,guided", timeout=limit)
         stages = json.loads((out / "summary.json").read_text())["stages"]
@@ -108,9 +108,9 @@ def test_guided_lane_follows_the_best_candidate_offered(oracle):
     assert np.mean(np.isin(formula.names, stages[1](offers).value.model.true) == values) >= 0.9
 
 
-@pytest.mark.parametrize(("lane", "clauses"), [(Guided, [[1, 2], [-1, 2], [-2]]), (Walk, [[]])])
+@pytest.mark.parametrize(("lane", "clauses"), [(Guided(False, False), [[1, 2], [-1, 2], [-2]]), (Walk(False), [[]])])
 def test_only_cdcl_may_refute_when_a_proof_is_wanted(lane, clauses):
-    stage, context = lane(may_refute=False), Context()
+    stage, context = lane, Context()
     context.shared = Formula.from_clauses(clauses)
     stage.setup(context)
     assert isinstance(stage(), Done)
