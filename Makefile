@@ -6,7 +6,7 @@ DEMO := runs/demo
 
 demo: .venv/all.installed
 	rm -rf $(DEMO)
-	$(BIN)/hybrid run sat examples/random-3sat.cnf --lanes cdcl,gradient,guided --timeout 60 --exit-zero --out $(DEMO)/sat
+	$(BIN)/hybrid run sat examples/random-3sat.cnf --lanes gradient,guided --timeout 60 --exit-zero --out $(DEMO)/sat
 	$(BIN)/hybrid run rl InvertedPendulum-v5 --out $(DEMO)/rl
 	$(BIN)/hybrid eval $(DEMO)/rl
 	$(BIN)/hybrid run fold examples/fold/proteins.fasta --db examples/fold/synthetic_database.fasta --out $(DEMO)/fold

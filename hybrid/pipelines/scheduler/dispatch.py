@@ -64,8 +64,9 @@ class Dispatcher:
     def _send_ahead(self, pool: Pool) -> None:
         """Queue a second call behind a running one, so that the replica does not wait for the driver between them."""
         spec = pool.spec
-        wants_fresh = pool.reads or pool.inbox.keep != "all" or pool.lock_step or (spec.source and spec.after)
-        if wants_fresh or spec.local or self._plan.serial or not pool.costs.calls:
+        # A lag already says how stale feedback may be, and a queued call counts towards it.
+        wants_fresh = (pool.reads and not pool.bound) or pool.inbox.keep != "all" or (spec.source and spec.after)
+        if wants_fresh or pool.lock_step or spec.local or self._plan.serial or not pool.costs.calls:
             return
         while spec.source or pool.inbox.items:
             can_spare = pool.inbox.items >= pool.place.most * batch_limit(pool)
