@@ -135,9 +135,11 @@ def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query]) -> _M
         return _Method(build_search(config, shards))
     # A cluster's GPUs are not known until it is joined.
     on_cluster = config.address or os.environ.get("RAY_ADDRESS")
-    on_gpu = config.gpus != 0 and bool(on_cluster or local_machine(config.cpus, config.gpus).gpus)
+    machine = None if on_cluster else local_machine(config.cpus, config.gpus)
+    on_gpu = bool(machine.gpus) if machine else config.gpus != 0
     if config.is_alphafold:
-        plan = Plan(config, queries, on_gpu)
+        replicas = (machine.gpus or machine.cpus) if machine and config.executor == "ray" else 1
+        plan = Plan(config, queries, on_gpu, replicas)
         return _Method(build_alphafold(config, shards, plan), plan.identity, plan.order)
     say(DRAFT_NOTICE, quiet=config.quiet)
     checkpoint = find_checkpoint(config.esm, quiet=config.quiet)

@@ -28,8 +28,12 @@ WINDOW = 2 * max(QUERIES_PER_READING.values())
 DEEP = Queue(bytes=GIB)
 
 
+def _search_memory(config: FoldConfig) -> int:
+    return mmseqs.MEMORY if config.search == "mmseqs2" else 0
+
+
 def _searching(config: FoldConfig, shards: list[Shard]) -> Pipeline:
-    batch, memory = QUERIES_PER_READING[config.search], mmseqs.MEMORY if config.search == "mmseqs2" else 0
+    batch, memory = QUERIES_PER_READING[config.search], _search_memory(config)
     return (
         # Each input's id already covers every setting that its result depends on.
         Pipeline("fold", settings={}, window=WINDOW)
@@ -58,12 +62,15 @@ def build_draft(config: FoldConfig, shards: list[Shard], checkpoint: Path, on_gp
 
 
 def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipeline:
-    memory = plan.parameter_bytes + 2 * GIB
+    memory, search_memory = plan.parameter_bytes + 2 * GIB, _search_memory(config)
+
+    def replicas(machine: Machine) -> int:
+        """One for each GPU. On CPUs, replicas scale better than threads, until the jobs or the memory run out."""
+        fitting = sum(max(node.memory - search_memory, 0) // memory for node in machine.nodes)
+        return max(1, min(plan.jobs, fitting, machine.gpus or machine.cpus))
 
     def threads(machine: Machine) -> int:
-        """On CPUs, replicas scale better than threads, until the jobs or the memory run out."""
-        replicas = max(1, min(plan.jobs, machine.memory // memory))
-        return 1 if machine.gpus else max(1, machine.cpus // max(replicas, len(machine.nodes)))
+        return 1 if machine.gpus else max(1, machine.cpus // max(replicas(machine), len(machine.nodes)))
 
     pipeline = (
         _searching(config, shards)
@@ -73,7 +80,7 @@ def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipe
             alphafold.Predict(plan.weights),
             gpus=1,
             cpus=threads,
-            replicas="auto",
+            replicas=replicas,
             memory=memory,
             key=alphafold.Featurized.shape,
             batch=1,

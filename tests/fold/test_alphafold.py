@@ -167,6 +167,18 @@ def test_buckets_cost_no_more_than_any_other_choice(compile_cost):
     assert cost(set(buckets.values())) == pytest.approx(min(map(cost, choices)))
 
 
+def test_two_replicas_get_a_bucket_each_of_about_equal_work():
+    lengths = range(100, 200, 5)
+
+    def imbalance(replicas):
+        buckets = choose_buckets(lengths, rows=16, passes=1, compile_cost=7e12, replicas=replicas)
+        tops, counts = np.unique([buckets[length] for length in lengths], return_counts=True)
+        small, large = sorted(counts * operations(tops.astype(float), 16))
+        return large / small
+
+    assert imbalance(replicas=2) < 1.2 < imbalance(replicas=1)
+
+
 def test_parameters_that_are_cut_off_or_misnamed_are_refused(weights, tmp_path):
     path = weights / "params_model_3_ptm.npz"
     assert parameters_id(path, multimer=False) != parameters_id(weights / "params_model_1_ptm.npz", multimer=False)

@@ -11,6 +11,7 @@ from alphafold.model import features as transforms
 from alphafold.model.tf.shape_placeholders import NUM_RES
 from numpy.typing import NDArray
 
+from hybrid.fold.alphafold import sampling
 from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.msa import Alignment, Msa
 
@@ -74,6 +75,7 @@ def _chain(alignment: Alignment) -> Arrays:
 
 
 def _monomer(alignment: Alignment, settings: Settings, seed: int) -> Arrays:
+    sampling.install()
     config = configs.model_config("model_3_ptm")
     config.data.eval.max_msa_clusters, config.data.common.max_extra_msa = settings.clusters, settings.extra
     config.data.common.num_recycle = settings.recycles

@@ -29,7 +29,7 @@ class Order:
 class Plan:
     """Single chains go to the pTM models and complexes to the multimer's, whatever else is in the batch."""
 
-    def __init__(self, config: FoldConfig, queries: list[Query], on_gpu: bool) -> None:
+    def __init__(self, config: FoldConfig, queries: list[Query], on_gpu: bool, replicas: int) -> None:
         from hybrid.fold.alphafold.buckets import COMPILE_ON_CPU, COMPILE_ON_GPU, choose_buckets
 
         assert config.weights
@@ -56,6 +56,7 @@ class Plan:
                 rows=settings.clusters,
                 passes=len(paths) * config.seeds * (recycles + 1),
                 compile_cost=COMPILE_ON_GPU if on_gpu else COMPILE_ON_CPU,
+                replicas=replicas,
             )
 
     def identity(self, query: Query) -> object:
