@@ -21,6 +21,7 @@ class Dispatcher:
         # Later stages win ties, so that work in progress is finished before more is begun.
         self._pools = list(reversed(flow.pools.values()))
         self._clock = 0.0
+        self._has_cores_for_all = sum(one.most * one.cores for one in plan.stages.values()) <= plan.cores
 
     def dispatch(self) -> None:
         if self._grant():
@@ -64,8 +65,9 @@ class Dispatcher:
     def _send_ahead(self, pool: Pool) -> None:
         """Queue a second call behind a running one, so that the replica does not wait for the driver between them."""
         spec = pool.spec
-        # A lag already says how stale feedback may be, and a queued call counts towards it.
-        wants_fresh = (pool.reads and not pool.bound) or pool.inbox.keep != "all" or (spec.source and spec.after)
+        # A lag already says how stale feedback may be. But on shared cores a queued call would hold up the publisher.
+        may_be_stale = pool.bound and self._has_cores_for_all
+        wants_fresh = (pool.reads and not may_be_stale) or pool.inbox.keep != "all" or (spec.source and spec.after)
         if wants_fresh or pool.lock_step or spec.local or self._plan.serial or not pool.costs.calls:
             return
         while spec.source or pool.inbox.items:
