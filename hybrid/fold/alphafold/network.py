@@ -76,8 +76,7 @@ class Network:
         return Prediction(
             model=model,
             seed=seed,
-            # ColabFold rounds them so. It is far within bfloat16's own error, and makes the two programs' atoms equal.
-            positions=positions.astype(np.float16).astype(np.float32) if architecture.bfloat16 else positions,
+            positions=positions,
             plddt=found["plddt"][order],
             pae=found["predicted_aligned_error"][np.ix_(order, order)],
             ptm=float(found["ptm"]),
