@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/all.installed
 	rm -rf $(DEMO)
@@ -14,6 +14,9 @@ demo: .venv/all.installed
 
 test: .venv/dev.installed
 	$(BIN)/pytest
+
+test-all: .venv/dev.installed
+	$(BIN)/pytest -m ""
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
