@@ -5,18 +5,25 @@ import math
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid.errors import UsageError
 
 _CGROUP = Path("/sys/fs/cgroup")
+# What Ray gives to its object store.
+_STORE_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Node:
     gpus: int
     memory: int
+    cpus: int = 0
+    store: int = 0
+    """The bytes of its object store."""
+    id: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,14 +48,15 @@ class Machine:
         left = self.gpus if gpus is None else gpus
         nodes = []
         for node in self.nodes:
-            nodes.append(Node(min(node.gpus, left), node.memory))
+            nodes.append(replace(node, gpus=min(node.gpus, left)))
             left -= nodes[-1].gpus
         return Machine(cpus or max(self.cpus, 1), tuple(nodes))
 
 
 def local_machine(cpus: int | None = None, gpus: int | None = None) -> Machine:
     """This computer, within its container's limits. A count that is given is taken on trust."""
-    return Machine(cpus or _cores(), (Node(_gpus() if gpus is None else gpus, _memory()),))
+    cpus, memory = cpus or _cores(), _memory()
+    return Machine(cpus, (Node(_gpus() if gpus is None else gpus, memory, cpus, int(_STORE_SHARE * memory)),))
 
 
 def _numbers(*names: str) -> list[int]:

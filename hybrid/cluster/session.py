@@ -6,7 +6,8 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
-from hybrid.cluster.machine import Machine, Node, local_machine
+from hybrid.cluster.machine import local_machine
+from hybrid.cluster.nodes import cluster_machine
 from hybrid.cluster.private import PrivateRay
 from hybrid.errors import UsageError
 
@@ -28,7 +29,7 @@ class Session:
             _join(address)
             self._joined = True
         try:
-            self.machine = _cluster_machine().limited(cpus, gpus)
+            self.machine = cluster_machine().limited(cpus, gpus)
         except UsageError:
             self.close()
             raise
@@ -68,13 +69,3 @@ def _join(address: str) -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:
         raise UsageError(f"--address {address}: {str(error).strip().splitlines()[0]}") from None
-
-
-def _cluster_machine() -> Machine:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    return Machine(
-        int(sum(node.get("CPU", 0) for node in nodes)),
-        tuple(Node(int(node.get("GPU", 0)), int(node.get("memory", 0))) for node in nodes),
-    )

@@ -62,6 +62,7 @@ class StageSpec:
     local: bool = False
     grace: float | None = None
     save_every: float = 0
+    gang: bool = False
 
     @functools.cached_property
     def stateful(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from hybrid.pipelines.drivers.host import Report
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.outcome import Outcome, Run, RunStatus
-from hybrid.pipelines.scheduler.messages import Finish, Notice, Ready, Resolved, Returned
+from hybrid.pipelines.scheduler.messages import Finish, Notice, Resolved
 from hybrid.runs import plain
 from hybrid.runs.files import JsonLines
 from hybrid.runs.folder import FORMAT_VERSION, RunFolder
@@ -139,10 +139,6 @@ class Recorder:
         for figures in report.figures:
             self._figures |= figures
             self.log("figures", stage=stage, replica=replica, figures=figures)
-        if isinstance(event, Returned):
-            self.log("call", stage=stage, replica=replica, items=len(event.results), seconds=round(event.seconds, 6))
-        else:
-            self.log("ready" if isinstance(event, Ready) else "lost", stage=stage, replica=replica)
         if report.state is not None:
             self.states[stage] = report.state
             if self._folder:

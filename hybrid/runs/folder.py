@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -61,6 +61,8 @@ class RunFolder:
     def __init__(self, path: Path, lock: int) -> None:
         self.path = path
         self._lock = lock
+        self.at_close: Callable[[], None] | None = None
+        """Called once, while the folder is still locked."""
 
     @classmethod
     def open(cls, path: Path, pipeline: str, config: Any = None, identity: Mapping[str, Any] | None = None) -> Self:
@@ -101,9 +103,13 @@ class RunFolder:
         write_atomically(_state_path(self.path, stage), state)
 
     def close(self) -> None:
-        if self._lock >= 0:
-            os.close(self._lock)
-            self._lock = -1
+        lock, self._lock = self._lock, -1
+        if lock >= 0:
+            try:
+                if self.at_close:
+                    self.at_close()
+            finally:
+                os.close(lock)
 
     def __enter__(self) -> Self:
         return self

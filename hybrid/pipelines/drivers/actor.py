@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from hybrid.cluster.nodes import this_worker
 from hybrid.pipelines.drivers.blueprint import Blueprint
 from hybrid.pipelines.drivers.host import Host, Report
 from hybrid.pipelines.drivers.packing import Packed
 from hybrid.pipelines.drivers.workers import with_payloads
-from hybrid.pipelines.scheduler.messages import Call, Parcel, ReplicaId, Returned
+from hybrid.pipelines.scheduler.messages import Call, Parcel, Ready, ReplicaId, Returned
 
 # Smaller items travel with the report, which costs less than an entry in the object store.
 _BY_REFERENCE_BYTES = 2048
@@ -39,7 +40,10 @@ class Replica:
         """Returns as soon as Ray has found the actor a node."""
 
     def setup(self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None) -> Report:
-        return self._host.setup(blueprint, replica, state)
+        report = self._host.setup(blueprint, replica, state)
+        if isinstance(report.event, Ready):
+            report.event.node, report.event.devices = this_worker()
+        return report
 
     def call(self, call: Call, *blocks: list[Packed]) -> tuple[Report, list[Packed]]:
         """Ray fetches `blocks` before the call. The block that is returned stays in the store for the next stage."""

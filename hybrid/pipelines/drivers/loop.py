@@ -36,6 +36,7 @@ from hybrid.pipelines.scheduler.messages import (
     Resolved,
     Write,
 )
+from hybrid.pipelines.trace import Trace
 from hybrid.pipelines.usercode import Surroundings
 from hybrid.runs.config import RunConfig
 
@@ -59,8 +60,9 @@ def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, share
             raise UsageError(f"shared: {error}") from None
         scheduler = Scheduler(graph, plan, parcel, limit, recorder.states)
         loop = _Loop(graph, plan, config.seed, session, scheduler, feed, recorder)
-        recorder.log("start", time=time.time(), executor=config.executor, cpus=machine.cpus, gpus=machine.gpus)
+        loop.trace.start(graph, plan, machine, config.executor)
         end = loop.run(stack)
+        loop.trace.end()
         if loop.error and not end.fault:
             end = Finish("failed", fault=fault_of(loop.error))
         run = recorder.finish(end, scheduler.summary(), loop.cut_short)
@@ -95,6 +97,7 @@ class _Loop:
         self._has_launched = False
         self.error: BaseException | None = None
         self.cut_short = False
+        self.trace = Trace(recorder.log, recorder.now)
 
         surroundings = Surroundings.here(with_sources=session is not None and not session.is_private)
         self._blueprints = {
@@ -149,6 +152,7 @@ class _Loop:
     def _carry_out(self, decision: Decision) -> None:
         match decision:
             case Call():
+                self.trace.send(decision)
                 self._workers[decision.replica.stage].call(decision)
             case Resolved():
                 self.cut_short |= decision.cut_short
@@ -158,11 +162,12 @@ class _Loop:
             case Launch(replica):
                 self._announce(replica.stage)
                 self._live.add(replica)
-                self._recorder.log("launch", stage=replica.stage, replica=replica.number)
+                self.trace.launch(replica)
                 state = self._recorder.states.get(replica.stage)
                 self._workers[replica.stage].launch(replica, self._blueprints[replica.stage], state)
             case Kill(replica):
                 self._live.remove(replica)
+                self.trace.kill(replica)
                 self._workers[replica.stage].kill(replica)
             case Notice():
                 self._recorder.notice(decision)
@@ -191,6 +196,7 @@ class _Loop:
             if not isinstance(message, Report):
                 message()
             elif message.event.replica in self._live:
+                self.trace.hear(message.event)
                 self._recorder.hear(message)
                 self._scheduler.handle(self._recorder.now(), message.event)
             if self._mailbox.empty():

@@ -59,6 +59,10 @@ class RayWorkers:
         self._booting = False
         self._ray: Any = None
 
+    @property
+    def booting(self) -> bool:
+        return self._booting and not self._ray
+
     def launch(self, replica: ReplicaId, blueprint: Blueprint, state: bytes | None) -> None:
         if self._ray:
             self._create(replica, blueprint, state)

@@ -151,6 +151,8 @@ class Dispatcher:
     def _describe(self, pool: Pool, replica: Replica, flight: Flight) -> Call:
         scope = flight.scope
         call = Call(replica.id, scope.number, [item.payload for item in flight.items], save=flight.save)
+        if pool.spec.key:
+            call.key, call.cold = flight.items[0].key, flight.cold
         if scope not in replica.told:
             closed = [one for one in replica.told if one.job.closed]
             call.forget = [one.number for one in closed]

@@ -72,6 +72,8 @@ class InputEnded:
 class Ready:
     replica: ReplicaId
     published: Sequence[Published] = ()
+    node: str = ""
+    devices: str = ""
 
 
 @dataclass(slots=True)
@@ -124,6 +126,9 @@ class Call:
     """The versions and payloads that the replica has not seen."""
     forget: Sequence[int] = ()
     save: bool = False
+    key: Hashable = None
+    cold: bool = False
+    """The replica meets the key for the first time."""
 
 
 @dataclass(slots=True)

@@ -1,0 +1,32 @@
+"""The nodes of the Ray that this process is connected to."""
+
+import os
+
+from hybrid.cluster.machine import Machine, Node
+
+
+def cluster_machine() -> Machine:
+    """The nodes that are alive now."""
+    import ray
+
+    nodes = tuple(
+        Node(
+            gpus=int(node["Resources"].get("GPU", 0)),
+            memory=int(node["Resources"].get("memory", 0)),
+            cpus=int(node["Resources"].get("CPU", 0)),
+            store=int(node["Resources"].get("object_store_memory", 0)),
+            id=node["NodeID"],
+            name=f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, {node['NodeID'][:8]})",
+        )
+        for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])  # type: ignore[no-untyped-call]
+        if node["Alive"]
+    )
+    return Machine(sum(node.cpus for node in nodes), nodes)
+
+
+def this_worker() -> tuple[str, str]:
+    """In a Ray worker: the id of its node, and the GPUs that it can see."""
+    import ray
+
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("HIP_VISIBLE_DEVICES", "")
+    return ray.get_runtime_context().get_node_id(), devices

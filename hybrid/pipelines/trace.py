@@ -1,0 +1,104 @@
+"""The events that describe the machinery of a run. The report draws them, and `hybrid plan` replays them."""
+
+import dataclasses
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from hybrid.cluster.machine import Machine, Node
+from hybrid.pipelines.graph import Graph, StageSpec
+from hybrid.pipelines.placement import Placement, Plan
+from hybrid.pipelines.scheduler.messages import Call, Died, Ready, ReplicaId, Returned, SetupFailed
+
+_COPIED = ("name", "after", "source", "local", "gpus", "memory", "batch", "wait", "join", "weight", "gang", "stateful")
+_BOUNDLESS = Machine(1 << 16, (Node(1 << 12, 1 << 60),))
+
+
+class Trace:
+    """`log` writes an event, and `now` gives the seconds since the run began."""
+
+    def __init__(self, log: Callable[..., None], now: Callable[[], float]) -> None:
+        self._log, self._now = log, now
+        self._sent: dict[ReplicaId, deque[tuple[float, Call]]] = {}
+        self._free_since: dict[ReplicaId, float] = {}
+        self._keys: dict[str, dict[Hashable, int]] = {}
+        self.driver: Counter[str] = Counter()
+        """The driver's own seconds, as `call_seconds` and `input_seconds`."""
+
+    def start(self, graph: Graph, plan: Plan, machine: Machine, executor: str) -> None:
+        self._log(
+            "start",
+            time=time.time(),
+            executor=executor,
+            cpus=machine.cpus,
+            gpus=machine.gpus,
+            stages=[_describe(spec, plan.stages[spec.name]) for spec in graph.stages],
+            feedback=[dataclasses.asdict(one) for one in graph.feedback],
+            scoped=graph.scoped,
+            window=graph.window,
+        )
+
+    def launch(self, replica: ReplicaId) -> None:
+        self._sent[replica] = deque()
+        self._log("launch", stage=replica.stage, replica=replica.number)
+
+    def kill(self, replica: ReplicaId) -> None:
+        del self._sent[replica]
+        self._free_since.pop(replica, None)
+        self._log("kill", stage=replica.stage, replica=replica.number)
+
+    def send(self, call: Call) -> None:
+        self._sent[call.replica].append((self._now(), call))
+
+    def hear(self, event: Ready | SetupFailed | Returned | Died) -> None:
+        who = {"stage": event.replica.stage, "replica": event.replica.number}
+        if isinstance(event, Returned):
+            self._log("call", **who, **self._measure(event))
+        elif isinstance(event, Ready):
+            self._log("ready", **who, node=event.node, devices=event.devices)
+        else:
+            self._log("lost", **who)
+
+    def _measure(self, event: Returned) -> dict[str, Any]:
+        sent, call = self._sent[event.replica].popleft()
+        now = self._now()
+        began = max(sent, self._free_since.get(event.replica, sent))
+        self._free_since[event.replica] = now
+        sizes = [parcel.size for result in event.results for parcel in result.outputs]
+        fields: dict[str, Any] = {
+            "items": len(event.results),
+            "seconds": round(event.seconds, 6),
+            "overhead": round(now - began - event.seconds, 6),
+            "outputs": len(sizes),
+            "bytes": sum(sizes),
+        }
+        if call.key is not None:
+            keys = self._keys.setdefault(event.replica.stage, {})
+            fields |= {"key": keys.setdefault(call.key, len(keys)), "cold": call.cold}
+        return fields
+
+    def end(self) -> None:
+        self._log("driver", **{name: round(seconds, 6) for name, seconds in self.driver.items()})
+
+
+def _describe(spec: StageSpec, place: Placement) -> dict[str, Any]:
+    replicas = spec.replicas
+    return {name: getattr(spec, name) for name in _COPIED} | {
+        "device": place.device,
+        "wants_gpu": spec.gpus > 0,
+        "cores": place.cores,
+        "least": place.least,
+        "most": place.most,
+        "replicas": "machine" if callable(replicas) else replicas,
+        "ceiling": _ceiling(replicas) if callable(replicas) else None,
+        "queue": {"items": spec.queue.items, "bytes": spec.queue.bytes, "keep": spec.queue.keep},
+    }
+
+
+def _ceiling(replicas: Callable[[Machine], int]) -> int | None:
+    """The most replicas that a function of the machine would ever ask for."""
+    try:
+        return int(replicas(_BOUNDLESS))
+    except Exception:  # noqa: BLE001 - It was written for real machines, and only `plan` is the poorer.
+        return None
