@@ -15,6 +15,8 @@ from typing import Any
 
 from hybrid.cluster.lifetime import adopt_orphans, die_with_parent, kill_descendants, reap_children
 
+_IDLE = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
+
 
 def main() -> None:
     request = json.loads(sys.argv[1])
@@ -36,17 +38,47 @@ def main() -> None:
     os._exit(0)
 
 
+def leave_out_dashboard() -> None:
+    """Have the nodes that this process starts from now on go without Ray's API server and dashboard agent.
+
+    The server asks cloud metadata addresses as it starts, even with the dashboard off. With `ray[default]` installed,
+    the agent opens three ports, and the node waits for it to import every dashboard module.
+    """
+    from ray import _raylet
+    from ray._private import node, ray_constants, services, utils
+
+    start_raylet, python = node.Node.start_raylet, services._build_python_executable_command_memory_profileable
+
+    def start_without_agent(self: node.Node, *args: Any, **kwargs: Any) -> None:
+        # The raylet waits for the agent to write these. -1 says that a service is not in use.
+        for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
+            vars(_raylet)["persist_port"](self.get_session_dir_path(), self.node_id, vars(_raylet)[name], -1)
+        start_raylet(self, *args, **kwargs)
+
+    def command(component: str, *args: Any, **kwargs: Any) -> Any:
+        # The raylet insists on a process in the agent's place, and ends when that does.
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return _IDLE if is_agent else python(component, *args, **kwargs)
+
+    for owner, name, replacement in (
+        (node.Node, "start_api_server", lambda *args, **kwargs: None),
+        (node.Node, "start_raylet", start_without_agent),
+        (services, "_build_python_executable_command_memory_profileable", command),
+        (utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        setattr(owner, name, replacement)
+
+
 def _boot(request: dict[str, Any]) -> None:
     die_with_parent()
     os.set_inheritable(request["pipe"], False)
+    # Slurm sends SIGTERM to every process of a job, and Ray has to outlive the checkpoint. Children inherit the mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
-    class QuietNode(Node):
-        def start_api_server(self, *args: Any, **kwargs: Any) -> None:
-            """Ray's API server asks cloud metadata addresses as it starts, even with the dashboard off."""
-
+    leave_out_dashboard()
     parameters = RayParams(
         num_cpus=request["cpus"],
         num_gpus=request["gpus"],
@@ -57,7 +89,7 @@ def _boot(request: dict[str, Any]) -> None:
         setup_worker_path=str(Path(__file__).with_name("launcher.py")),
         resource_isolation_config=ResourceIsolationConfig(),
     )
-    node = QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False, ray_init_cluster=True)
+    node = Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False, ray_init_cluster=True)
     os.write(request["pipe"], f"{node.gcs_address}\n".encode())
     while True:
         signal.pause()

@@ -100,6 +100,7 @@ def test_a_private_ray_keeps_to_loopback_and_an_interrupt_leaves_only_a_folder_t
     processes = program.processes()
     assert {"raylet", "gcs_server"} < {process.name() for process in processes}
     assert not [process for process in processes if "dashboard.py" in " ".join(process.cmdline())]
+    assert not [process for process in processes if "DashboardAgent" in " ".join(process.cmdline())]
     sockets = [one for process in processes for one in process.net_connections()]
     addresses = {address.ip for one in sockets for address in (one.laddr, one.raddr) if address}
     assert addresses
