@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from hybrid.cluster.private import private_ray
+from tests.cluster.nodes import Nodes
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,10 @@ def ray_cluster():
     """One private Ray, which every later run in this process uses."""
     with private_ray():
         yield
+
+
+@pytest.fixture
+def nodes():
+    """A head with no cores, to which a test may add nodes. Its drivers are subprocesses."""
+    with Nodes() as cluster:
+        yield cluster
