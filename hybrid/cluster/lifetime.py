@@ -28,6 +28,13 @@ def die_with_parent() -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
+def leave_sigterm_to_driver() -> None:
+    """Slurm sends SIGTERM to every process of a job, and a worker has to live until the driver has saved its state."""
+    # Unlike ignoring or blocking it, a handler is not passed on to the programs that a stage runs.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
 def adopt_orphans() -> None:
     """Keep descendants below this process when their own parents end, so that they can still be found."""
     _prctl(_SET_CHILD_SUBREAPER, 1)

@@ -13,6 +13,7 @@ from hybrid.errors import UsageError
 _CGROUP = Path("/sys/fs/cgroup")
 # What Ray gives to its object store.
 _STORE_SHARE = 0.3
+_LOW_MEMORY = 0.1
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,23 @@ def _cores() -> int:
 def _memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *_numbers("memory.max", "memory/memory.limit_in_bytes")])
+
+
+def is_short_of_memory() -> bool:
+    """Whether this node is near the 95% at which Ray starts to kill workers. Only Linux can say."""
+    try:
+        free = 1024 * _table(Path("/proc/meminfo"))["MemAvailable:"]
+        if (limit := _numbers("memory.max")) and (used := _numbers("memory.current")):
+            # Files that were read count as used, but give way.
+            cached = _table(_CGROUP / "memory.stat")
+            free = min(free, limit[0] - used[0] + cached["inactive_file"] + cached["active_file"])
+    except (OSError, KeyError):
+        return False
+    return free < _LOW_MEMORY * _memory()
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
 def _gpus() -> int:

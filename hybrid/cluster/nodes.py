@@ -1,6 +1,7 @@
 """The nodes of the Ray that this process is connected to."""
 
 import os
+import socket
 
 from hybrid.cluster.machine import Machine, Node
 
@@ -22,6 +23,16 @@ def cluster_machine() -> Machine:
         if node["Alive"]
     )
     return Machine(sum(node.cpus for node in nodes), nodes)
+
+
+def free_address() -> tuple[str, int]:
+    """In a Ray worker: where the other nodes could reach a server of its own."""
+    import ray
+
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return host, probe.getsockname()[1]
 
 
 def this_worker() -> tuple[str, str]:

@@ -6,7 +6,8 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
-from hybrid.cluster.machine import local_machine
+from hybrid.cluster.demand import Demand
+from hybrid.cluster.machine import Machine, local_machine
 from hybrid.cluster.nodes import cluster_machine
 from hybrid.cluster.private import PrivateRay
 from hybrid.errors import UsageError
@@ -18,6 +19,8 @@ class Session:
     def __init__(self, address: str | None, cpus: int | None, gpus: int | None) -> None:
         self._private: PrivateRay | None = None
         self._joined = False
+        self._cpus, self._gpus = cpus, gpus
+        self.demand = Demand(cpus, gpus)
         address = address or os.environ.get("RAY_ADDRESS")
         # An abandoned boot may still be importing Ray in its thread.
         running = hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
@@ -34,6 +37,10 @@ class Session:
             self.close()
             raise
 
+    def refresh(self) -> Machine:
+        whole = cluster_machine()
+        return whole.limited(self._cpus, self._gpus and min(self._gpus, whole.gpus))
+
     def boot(self, nice: int) -> None:
         if self.is_private:
             self._private = PrivateRay(self.machine, nice)
@@ -44,6 +51,7 @@ class Session:
             self._private.connect()
 
     def close(self) -> None:
+        self.demand.close()
         if self._private:
             self._private.close()
         if self._joined:

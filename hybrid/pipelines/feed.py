@@ -18,6 +18,7 @@ class Feed:
         self._items = enumerate(items)
         self._settings, self._recorder = settings, recorder
         self._router = Router.after(graph, INPUT)
+        self._has_resumed = False
 
     def next(self) -> Admitted | InputEnded | None:
         """The next input, or None if it needed no work."""
@@ -38,7 +39,8 @@ class Feed:
             )
             if self._recorder.begin(index, name, identity):
                 parcel = self._router.parcel(given.load() if given.load else given.value)
-                return Admitted(index, parcel, self._recorder.now() - began)
+                return Admitted(index, parcel, self._recorder.now() - began, self._has_resumed)
+            self._has_resumed = True
         except (UsageError, PackingError) as error:
             self._recorder.begin(index, name, "")
             self._recorder.resolve(Resolved(index, "failed", fault=Fault(str(error))))

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from hybrid.cluster.machine import Machine
@@ -63,10 +64,17 @@ class StageSpec:
     grace: float | None = None
     save_every: float = 0
     gang: bool = False
+    timeout: float | None = None
+    needs: Sequence[Path | str] = ()
 
     @functools.cached_property
     def stateful(self) -> bool:
         return hasattr(self.stage, "save") and hasattr(self.stage, "restore")
+
+    @property
+    def follows_machine(self) -> bool:
+        """Its number of replicas changes as nodes come and go. A source's may have divided its work between them."""
+        return not isinstance(self.replicas, int) and not (self.source or self.stateful or self.gang or self.local)
 
     def __post_init__(self) -> None:
         amounts = (self.gpus, self.memory, self.wait, self.weight or 0, self.grace or 0, self.save_every)
@@ -84,7 +92,16 @@ class StageSpec:
             "gpus above 1 must be a whole number": self.gpus <= 1 or self.gpus == int(self.gpus),
             "a local stage cannot have GPUs": not (self.local and self.gpus),
             "restore needs a save method": self.stateful or not hasattr(self.stage, "restore"),
-            "a stage with state has one replica": not self.stateful or self.replicas in (1, "auto"),
+            "a stage with state has one replica, or is a gang": not self.stateful
+            or self.gang
+            or self.replicas in (1, "auto"),
+            'a gang has a set number of replicas, not "auto"': not (self.gang and self.replicas == "auto"),
+            "a gang cannot be a source, be local or have a key": not (
+                self.gang and (self.source or self.local or self.key)
+            ),
+            "timeout must be above 0": self.timeout is None or self.timeout > 0,
+            "needs is a list of Paths and programs' names": isinstance(self.needs, list | tuple)
+            and all(isinstance(one, Path | str) for one in self.needs),
             "a stage with state cannot be optional": not (self.stateful and self.optional),
             "a source cannot have a key or a join": not (self.source and (self.key or self.join)),
             "it follows nothing: give `after`, or add it with source()": self.source or self.after,
@@ -113,6 +130,14 @@ class Graph:
     scope_limit: float | None = None
     window: int | None = None
     boot_after: float = 0
+
+    def with_timeout(self, seconds: float | None) -> "Graph":
+        """`seconds` for each stage that has no limit of its own. A source in a scope is bound by the scope's."""
+        stages = tuple(
+            stage if stage.timeout or (stage.source and self.scoped) else replace(stage, timeout=seconds)
+            for stage in self.stages
+        )
+        return replace(self, stages=stages)
 
     def __getitem__(self, name: str) -> StageSpec:
         return next(stage for stage in self.stages if stage.name == name)
@@ -191,7 +216,7 @@ class Graph:
             feedback.lag
             or (
                 set(publisher.after) == set(feedback.readers)
-                and publisher.replicas == 1
+                and (publisher.replicas == 1 or publisher.gang)
                 and publisher.queue.keep == "all"
                 and not publisher.key
             ),

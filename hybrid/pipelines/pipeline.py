@@ -34,6 +34,9 @@ class StageOptions(TypedDict, total=False):
     local: bool
     grace: float | None
     save_every: float
+    gang: bool
+    timeout: float | None
+    needs: Sequence[Path | str]
 
 
 class Pipeline:
@@ -124,6 +127,7 @@ class Pipeline:
             require(not list(zip(items, [0], strict=False)), f'pipeline "{self.name}" has only sources: give no items')
         folder = options.pop("out") if isinstance(options.get("out"), RunFolder) else None
         config = _configure(config or RunConfig(), options)
+        graph = graph.with_timeout(config.item_timeout)
         with contextlib.ExitStack() as stack:
             settings = self._fingerprint(config, shared) if folder or config.out else ""
             if folder is None and config.out is not None:

@@ -1,6 +1,7 @@
 """How many replicas each stage may have on a machine, and what each is given."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hybrid.cluster.machine import Machine
@@ -13,13 +14,21 @@ _SLACK = 1e-9
 @dataclass(frozen=True)
 class Placement:
     cores: int
-    """Held by a replica while it is in a call."""
+    """Held by a worker while it is in a call."""
     gpus: float
     least: int
     """Replicas that start at once."""
     share: int
-    """Replicas that the stage may have even when no core is free."""
+    """Replicas that the stage may have even when no core is free, until it has been measured."""
     most: int
+    members: int = 1
+    """A gang counts as one replica, of this many workers."""
+    elastic: bool = False
+    """Replicas come and go with the work."""
+
+    @property
+    def held(self) -> int:
+        return self.cores * self.members
 
     @property
     def threads(self) -> int:
@@ -36,6 +45,10 @@ class Plan:
     stages: dict[str, Placement]
     serial: bool = False
     """Stages that are not local run one call at a time."""
+    is_cluster: bool = False
+    """Nodes may come and go."""
+    queue_bytes: float = math.inf
+    """What all queues together may hold before Ray would have to spill to disk."""
 
 
 def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
@@ -47,10 +60,26 @@ def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
     # Stages that take turns in one process can take turns on one GPU.
     if problem := _misfit(graph, machine, least, dict.fromkeys(gpus, 0) if serial else gpus):
         raise UsageError(problem)
+    return replace(_size(graph, machine, cores, gpus, fixed), serial=serial)
 
+
+def resize(graph: Graph, plan: Plan, machine: Machine) -> Plan:
+    """The plan for a cluster whose nodes have changed. Replicas that no longer fit wait for a node."""
+    fixed: dict[str, int | None] = {name: one.most * one.members for name, one in plan.stages.items()}
+    for stage in graph.stages:
+        # A function of the machine knows nothing of a stage that is bound to GPUs which are gone.
+        if stage.follows_machine and (machine.gpus or not plan.stages[stage.name].gpus):
+            fixed[stage.name] = _fixed_replicas(stage, machine, serial=False)
+    cores = {name: one.cores for name, one in plan.stages.items()}
+    return _size(graph, machine, cores, {name: one.gpus for name, one in plan.stages.items()}, fixed)
+
+
+def _size(
+    graph: Graph, machine: Machine, cores: dict[str, int], gpus: dict[str, float], fixed: dict[str, int | None]
+) -> Plan:
     auto = [name for name, count in fixed.items() if count is None]
     on_cpu = [name for name in auto if not gpus[name]]
-    most = dict(least)
+    most = {name: count or 1 for name, count in fixed.items()}
     _grow(graph, machine, most, gpus, {name: int(machine.gpus / gpus[name] + _SLACK) for name in auto if gpus[name]})
     spare = machine.cpus - sum(most[name] * cores[name] for name in most if name not in on_cpu)
     even = {name: max(1, spare // len(on_cpu) // max(cores[name], 1)) for name in on_cpu}
@@ -59,20 +88,28 @@ def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
     # A source's replicas often divide its work between them, so their number is settled now.
     elastic = [name for name in on_cpu if not graph[name].source]
     _grow(graph, machine, most, gpus, {name: machine.cpus // max(cores[name], 1) for name in elastic})
+
+    def placement(name: str) -> Placement:
+        if graph[name].gang:
+            return Placement(cores[name], gpus[name], 1, 1, 1, members=most[name])
+        least = 1 if name in elastic else most[name]
+        return Placement(cores[name], gpus[name], least, share[name], most[name], elastic=name in elastic)
+
     return Plan(
         machine.cpus,
-        {
-            name: Placement(cores[name], gpus[name], 1 if name in elastic else most[name], share[name], most[name])
-            for name in most
-        },
-        serial,
+        {name: placement(name) for name in most},
+        is_cluster=any(node.id for node in machine.nodes),
+        # The other half is for the items that calls are working on.
+        queue_bytes=sum(node.store for node in machine.nodes) / 2 or math.inf,
     )
 
 
 def _cores(stage: StageSpec, machine: Machine) -> int:
     wanted = stage.cpus(machine) if callable(stage.cpus) else stage.cpus
     require(is_count(wanted, 0), f'stage "{stage.name}": cpus must be a whole number of threads, not {wanted}')
-    return min(wanted, machine.cpus)
+    # A worker's threads cannot span nodes.
+    widest = max(node.cpus for node in machine.nodes) if len(machine.nodes) > 1 else 0
+    return min(wanted, machine.cpus, widest or machine.cpus)
 
 
 def _fixed_replicas(stage: StageSpec, machine: Machine, serial: bool) -> int | None:
@@ -80,6 +117,10 @@ def _fixed_replicas(stage: StageSpec, machine: Machine, serial: bool) -> int | N
         return 1 if stage.stateful or (serial and not stage.local) else None
     count = stage.replicas(machine) if callable(stage.replicas) else stage.replicas
     require(is_count(count), f'stage "{stage.name}": replicas must be at least 1, not {count}')
+    require(
+        not (stage.gang and serial and count > 1),
+        f'stage "{stage.name}": its {count} replicas must run at the same time, so leave out --executor inline',
+    )
     return count
 
 

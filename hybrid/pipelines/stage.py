@@ -77,6 +77,8 @@ class Context:
     replicas: int = 1
     restarts: int = 0
     """How many workers held this replica's place before, in this run."""
+    rendezvous: tuple[str, int] | None = None
+    """In a gang of several: a host and a free port on the node of replica 0."""
     threads: int = 1
     device: Literal["cpu", "gpu"] = "cpu"
     seed: int = 0

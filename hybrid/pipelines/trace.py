@@ -2,14 +2,14 @@
 
 import dataclasses
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from hybrid.cluster.machine import Machine, Node
 from hybrid.pipelines.graph import Graph, StageSpec
 from hybrid.pipelines.placement import Placement, Plan
-from hybrid.pipelines.scheduler.messages import Call, Died, Ready, ReplicaId, Returned, SetupFailed
+from hybrid.pipelines.scheduler.messages import Call, Lost, Ready, ReplicaId, Returned, WorkerEvent
 
 _COPIED = ("name", "after", "source", "local", "gpus", "memory", "batch", "wait", "join", "weight", "gang", "stateful")
 _BOUNDLESS = Machine(1 << 16, (Node(1 << 12, 1 << 60),))
@@ -23,8 +23,7 @@ class Trace:
         self._sent: dict[ReplicaId, deque[tuple[float, Call]]] = {}
         self._free_since: dict[ReplicaId, float] = {}
         self._keys: dict[str, dict[Hashable, int]] = {}
-        self.driver: Counter[str] = Counter()
-        """The driver's own seconds, as `call_seconds` and `input_seconds`."""
+        self._driver = {"call_seconds": 0.0, "input_seconds": 0.0}
 
     def start(self, graph: Graph, plan: Plan, machine: Machine, executor: str) -> None:
         self._log(
@@ -51,12 +50,14 @@ class Trace:
     def send(self, call: Call) -> None:
         self._sent[call.replica].append((self._now(), call))
 
-    def hear(self, event: Ready | SetupFailed | Returned | Died) -> None:
+    def hear(self, event: WorkerEvent) -> None:
         who = {"stage": event.replica.stage, "replica": event.replica.number}
         if isinstance(event, Returned):
             self._log("call", **who, **self._measure(event))
         elif isinstance(event, Ready):
             self._log("ready", **who, node=event.node, devices=event.devices)
+        elif isinstance(event, Lost):
+            self._sent[event.replica].popleft()
         else:
             self._log("lost", **who)
 
@@ -78,8 +79,14 @@ class Trace:
             fields |= {"key": keys.setdefault(call.key, len(keys)), "cold": call.cold}
         return fields
 
+    def spent(self, since: float, on_input: bool) -> float:
+        """Count the driver's own time, which goes on inputs and their results or else on calls. Returns the time."""
+        now = time.perf_counter()
+        self._driver["input_seconds" if on_input else "call_seconds"] += now - since
+        return now
+
     def end(self) -> None:
-        self._log("driver", **{name: round(seconds, 6) for name, seconds in self.driver.items()})
+        self._log("driver", **{name: round(seconds, 6) for name, seconds in self._driver.items()})
 
 
 def _describe(spec: StageSpec, place: Placement) -> dict[str, Any]:
@@ -88,6 +95,7 @@ def _describe(spec: StageSpec, place: Placement) -> dict[str, Any]:
         "device": place.device,
         "wants_gpu": spec.gpus > 0,
         "cores": place.cores,
+        "members": place.members,
         "least": place.least,
         "most": place.most,
         "replicas": "machine" if callable(replicas) else replicas,

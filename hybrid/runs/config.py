@@ -37,6 +37,8 @@ class RunConfig:
     """A running Ray cluster, as HOST:PORT or auto. By default a private Ray is started."""
     executor: Literal["ray", "inline"] = "ray"
     """inline runs one stage at a time in this process, without Ray."""
+    item_timeout: float | None = None
+    """Seconds after which a worker that is still on one item counts as hung, and is replaced."""
     quiet: bool = False
     """Print no progress."""
 
@@ -47,6 +49,8 @@ class RunConfig:
                 raise UsageError(f"--{name} {value}: must be at least {least}")
         if self.seed >= 2**32:
             raise UsageError(f"--seed {self.seed}: must be below 2^32")
+        if self.item_timeout is not None and self.item_timeout <= 0:
+            raise UsageError(f"--item-timeout {self.item_timeout:g}: must be above 0")
         if self.address and self.executor == "inline":
             raise UsageError("--address needs Ray: leave out --executor inline")
 

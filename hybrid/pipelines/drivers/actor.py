@@ -1,8 +1,10 @@
 """The Ray actor that a replica runs in."""
 
+import signal
 from typing import Any, NamedTuple
 
-from hybrid.cluster.nodes import this_worker
+from hybrid.cluster.lifetime import leave_sigterm_to_driver
+from hybrid.cluster.nodes import free_address, this_worker
 from hybrid.pipelines.drivers.blueprint import Blueprint
 from hybrid.pipelines.drivers.host import Host, Report
 from hybrid.pipelines.drivers.packing import Packed
@@ -21,26 +23,30 @@ class Slot(NamedTuple):
 
 
 def parcels_for_stages(report: Report, is_last: bool) -> list[Parcel]:
-    """A report's parcels, but for those that the driver itself will open."""
-    event = report.event
-    if not isinstance(event, Returned):
+    """A report's items for the next stages. Feedback goes through the driver, so that no lost node can take it."""
+    if is_last or not isinstance(report.event, Returned):
         return []
-    parcels = [published.parcel for published in event.published]
-    for result in event.results:
-        if not is_last and not result.stop:
-            parcels += [*result.outputs, *([result.whole] if result.whole else [])]
-    return parcels
+    results = [result for result in report.event.results if not result.stop]
+    return [parcel for result in results for parcel in (*result.outputs, result.whole) if parcel]
 
 
 class Replica:
     def __init__(self) -> None:
+        # A private Ray blocks the signal. Any other ends its node on SIGTERM, and the workers with it.
+        if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
+            leave_sigterm_to_driver()
         self._host = Host(own_process=True, copy=False)
 
     def placed(self) -> None:
         """Returns as soon as Ray has found the actor a node."""
 
-    def setup(self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None) -> Report:
-        report = self._host.setup(blueprint, replica, state)
+    def rendezvous(self) -> tuple[str, int]:
+        return free_address()
+
+    def setup(
+        self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None, rendezvous: tuple[str, int] | None
+    ) -> Report:
+        report = self._host.setup(blueprint, replica, state, rendezvous)
         if isinstance(report.event, Ready):
             report.event.node, report.event.devices = this_worker()
         return report

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hybrid.cluster.needs import Need
 from hybrid.errors import UsageError
 from hybrid.pipelines.drivers.packing import Packed, PackingError, Router, pack
 from hybrid.pipelines.graph import Graph, StageSpec
@@ -32,6 +33,7 @@ class Blueprint:
     surroundings: Surroundings
     place: Placement
     seed: int
+    needs: tuple[Need, ...]
 
     @classmethod
     def of(cls, graph: Graph, spec: StageSpec, surroundings: Surroundings, place: Placement, seed: int) -> "Blueprint":
@@ -46,7 +48,7 @@ class Blueprint:
             whole=Router.into_join(graph, spec.name),
         )
         try:
-            return cls(pack(role, together=True), surroundings, place, seed)
+            return cls(pack(role, together=True), surroundings, place, seed, tuple(map(Need.of, spec.needs)))
         except PackingError as error:
             raise UsageError(
                 f'stage "{spec.name}" cannot be copied to a worker ({error.__cause__}): make such things in setup()'

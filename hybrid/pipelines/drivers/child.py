@@ -5,13 +5,14 @@ import pickle
 import sys
 from multiprocessing.connection import Connection
 
-from hybrid.cluster.lifetime import die_with_parent
+from hybrid.cluster.lifetime import die_with_parent, leave_sigterm_to_driver
 from hybrid.pipelines.drivers.host import Host
 
 
 def main() -> None:
     descriptor, parent, nice = map(int, sys.argv[1:])
     die_with_parent()
+    leave_sigterm_to_driver()
     if os.getppid() != parent:
         return
     os.nice(nice)

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import json
+import math
+import socket
 import sys
 import time
 import traceback
@@ -10,12 +12,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hybrid.cluster.machine import is_short_of_memory
+from hybrid.cluster.needs import first_problem
 from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.drivers.blueprint import Blueprint, Role
 from hybrid.pipelines.drivers.packing import PackingError, Router, pack
 from hybrid.pipelines.scheduler.messages import (
     Call,
-    Died,
     Fault,
     Parcel,
     Published,
@@ -24,6 +27,7 @@ from hybrid.pipelines.scheduler.messages import (
     Result,
     Returned,
     SetupFailed,
+    WorkerEvent,
 )
 from hybrid.pipelines.stage import Artifacts, Context, Done, Effects, Failed, Joined, Many, Split, Stop
 from hybrid.runs.content import content_id
@@ -32,6 +36,7 @@ from hybrid.runs.folder import check_artifact_name
 from hybrid.runs.plain import untagged
 
 _MOST_PRINTED = 1 << 16
+_MEMORY_SECONDS = 0.5
 _PLAIN = Router({}, {})
 
 
@@ -39,12 +44,13 @@ _PLAIN = Router({}, {})
 class Report:
     """An event for the scheduler, with what only the run folder and the user care about."""
 
-    event: Ready | SetupFailed | Returned | Died
+    event: WorkerEvent
     figures: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     printed: str = ""
     state: bytes | None = None
     state_files: dict[str, bytes] = field(default_factory=dict)
+    is_short_of_memory: bool = False
 
 
 @dataclass
@@ -81,14 +87,18 @@ class Host:
         self._own_process, self._copy = own_process, copy
         self._scopes: dict[int, _ScopeView] = {}
         self._printed = io.StringIO()
+        self._memory_checked = -math.inf
         if own_process:
             sys.stdout, sys.stderr = _Capture(sys.stdout, self._printed), _Capture(sys.stderr, self._printed)
 
-    def setup(self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None) -> Report:
+    def setup(
+        self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None, rendezvous: tuple[str, int] | None = None
+    ) -> Report:
         place = blueprint.place
         self._context = Context(
             replica=replica.number,
-            replicas=place.most,
+            replicas=place.most * place.members,
+            rendezvous=rendezvous,
             restarts=replica.restarts,
             threads=place.threads,
             device=place.device,
@@ -97,6 +107,8 @@ class Host:
         try:
             if self._own_process:
                 blueprint.surroundings.enter()
+            if problem := first_problem(blueprint.needs):
+                raise UsageError(f"node {socket.gethostname()} {problem}")
             self.role: Role = blueprint.role.unpack(writable=True)
             if hasattr(self.role.stage, "setup"):
                 self.role.stage.setup(self._context)
@@ -125,6 +137,8 @@ class Host:
         event.seconds = time.perf_counter() - began
         report = self._report(event)
         report.state, report.state_files = state, files
+        if time.monotonic() - self._memory_checked >= _MEMORY_SECONDS:
+            self._memory_checked, report.is_short_of_memory = time.monotonic(), is_short_of_memory()
         return report
 
     def _run(self, call: Call, inputs: list[Any]) -> list[Result]:

@@ -16,8 +16,12 @@ from hybrid.cluster.lifetime import python_command
 from hybrid.pipelines.drivers.blueprint import Blueprint
 from hybrid.pipelines.drivers.host import Report, fault_of
 from hybrid.pipelines.drivers.packing import Packed
-from hybrid.pipelines.drivers.workers import Mailbox, with_payloads
-from hybrid.pipelines.scheduler.messages import Call, Died, Fault, ReplicaId
+from hybrid.pipelines.drivers.workers import Mailbox, PayloadLostError, with_payloads
+from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, ReplicaId
+
+
+def _fetch(payload: Any) -> Any:
+    return payload if isinstance(payload, Packed) else payload.fetch()
 
 
 class _Child:
@@ -43,7 +47,11 @@ class _Child:
             try:
                 while (request := self.requests.get()) is not None:
                     if isinstance(request, Call):
-                        request = with_payloads(request, lambda one: one if isinstance(one, Packed) else one.fetch())
+                        try:
+                            request = with_payloads(request, _fetch)
+                        except PayloadLostError:
+                            self._mailbox.put(Report(Lost(self._replica)))
+                            continue
                     connection.send_bytes(pickle.dumps(request, protocol=5))
                     self._mailbox.put(pickle.loads(connection.recv_bytes()))
             except (EOFError, ConnectionError):

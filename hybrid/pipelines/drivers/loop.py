@@ -5,22 +5,19 @@ import queue
 import time
 from typing import Any
 
-from hybrid.cluster.machine import local_machine
+from hybrid.cluster.machine import is_short_of_memory, local_machine
 from hybrid.cluster.session import Session
 from hybrid.errors import HybridError, UsageError
-from hybrid.pipelines.drivers.blueprint import Blueprint
+from hybrid.pipelines.drivers.crew import Crew
 from hybrid.pipelines.drivers.host import Report, fault_of
-from hybrid.pipelines.drivers.inline import InlineWorkers
-from hybrid.pipelines.drivers.local import LocalWorkers
 from hybrid.pipelines.drivers.packing import PackingError, Router
 from hybrid.pipelines.drivers.pickling import forget_classes
-from hybrid.pipelines.drivers.ray import RayWorkers
 from hybrid.pipelines.drivers.signals import Signals
-from hybrid.pipelines.drivers.workers import Mailbox, Workers
+from hybrid.pipelines.drivers.workers import Mailbox
 from hybrid.pipelines.feed import Feed
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.outcome import Interrupted, Run
-from hybrid.pipelines.placement import Plan, place
+from hybrid.pipelines.placement import Plan, place, resize
 from hybrid.pipelines.recorder import Recorder
 from hybrid.pipelines.scheduler.core import Scheduler
 from hybrid.pipelines.scheduler.messages import (
@@ -32,18 +29,19 @@ from hybrid.pipelines.scheduler.messages import (
     Kill,
     Launch,
     Notice,
-    ReplicaId,
+    Resized,
     Resolved,
+    ShortOfMemory,
+    Want,
     Write,
 )
 from hybrid.pipelines.trace import Trace
-from hybrid.pipelines.usercode import Surroundings
 from hybrid.runs.config import RunConfig
 
 # A signal may land on one of Ray's threads, and Python handles it only when this one next wakes.
 _LONGEST_SLEEP = 0.1
 _ADMISSION_SECONDS = 0.005
-_YIELDING = 10
+_SURVEY_SECONDS = 1.0
 
 
 def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, shared: Any, limit: float | None) -> Run:
@@ -93,27 +91,17 @@ class _Loop:
         self._graph, self._plan, self._scheduler, self._feed, self._recorder = graph, plan, scheduler, feed, recorder
         self._mailbox: Mailbox = queue.SimpleQueue()
         self._signals = Signals(lambda: self._mailbox.put(self._interrupt))
-        self._live: set[ReplicaId] = set()
+        self._session, self._next_survey = session, _SURVEY_SECONDS
         self._has_launched = False
         self.error: BaseException | None = None
         self.cut_short = False
         self.trace = Trace(recorder.log, recorder.now)
-
-        surroundings = Surroundings.here(with_sources=session is not None and not session.is_private)
-        self._blueprints = {
-            spec.name: Blueprint.of(graph, spec, surroundings, plan.stages[spec.name], seed) for spec in graph.stages
-        }
-        # A local stage that owns its core keeps it, even while Ray boots.
-        nice = _YIELDING if any(spec.local and spec.weight is None for spec in graph.stages) else 0
-        local = LocalWorkers(self._mailbox, {spec.name: 0 if spec.weight is None else nice for spec in graph.stages})
-        self._inline = InlineWorkers(self._mailbox)
-        self._ray = RayWorkers(self._mailbox, session, graph, plan, nice) if session else None
-        self._workers: dict[str, Workers] = {
-            spec.name: local if spec.local else self._ray or self._inline for spec in graph.stages
-        }
+        self._crew = Crew(self._mailbox, graph, plan, seed, session)
+        if self._crew.ray:
+            self._crew.ray.when_connected = lambda: recorder.log("joined")
 
     def run(self, stack: contextlib.ExitStack) -> Finish:
-        for workers in set(self._workers.values()):
+        for workers in set(self._crew.workers.values()):
             stack.callback(workers.close)
         with self._signals.installed():
             try:
@@ -126,15 +114,21 @@ class _Loop:
 
     def _until_finished(self) -> Finish:
         while True:
+            began = time.perf_counter()
             for decision in self._scheduler.decide(self._recorder.now()):
                 if isinstance(decision, Finish):
                     self.cut_short |= not self._scheduler.flow.input_ended
                     return decision
                 self._carry_out(decision)
+                began = self.trace.spent(began, on_input=isinstance(decision, Resolved | Write))
+            self._survey()
             self._recorder.tick(self._scheduler.summary)
             # Reading an input may take long, so it comes after what is finished has been delivered and recorded.
             admitting = self._scheduler.wants_input()
-            self._admit()
+            if admitting:
+                began = time.perf_counter()
+                self._admit()
+                self.trace.spent(began, on_input=True)
             self._wait(0 if admitting else self._scheduler.wake_at() - self._recorder.now())
 
     def _admit(self) -> None:
@@ -153,7 +147,7 @@ class _Loop:
         match decision:
             case Call():
                 self.trace.send(decision)
-                self._workers[decision.replica.stage].call(decision)
+                self._crew.call(decision)
             case Resolved():
                 self.cut_short |= decision.cut_short
                 self._recorder.resolve(decision)
@@ -161,16 +155,38 @@ class _Loop:
                 self._recorder.write(contents)
             case Launch(replica):
                 self._announce(replica.stage)
-                self._live.add(replica)
                 self.trace.launch(replica)
-                state = self._recorder.states.get(replica.stage)
-                self._workers[replica.stage].launch(replica, self._blueprints[replica.stage], state)
+                self._crew.launch(replica, self._recorder.states.get(replica.stage))
             case Kill(replica):
-                self._live.remove(replica)
                 self.trace.kill(replica)
-                self._workers[replica.stage].kill(replica)
+                self._crew.kill(replica)
             case Notice():
                 self._recorder.notice(decision)
+            case Want(cpus, gpus) if self._session:
+                self._session.demand.ask(cpus, gpus, (self._session.machine.cpus, self._session.machine.gpus))
+
+    def _survey(self) -> None:
+        """Look for what no worker reports: the driver's memory, and nodes that have come or gone."""
+        began = self._recorder.now()
+        if began < self._next_survey:
+            return
+        if is_short_of_memory():
+            self._hold_back()
+        session = self._session
+        if session and self._plan.is_cluster and (machine := session.refresh()) != session.machine:
+            session.machine, self._plan = machine, resize(self._graph, self._plan, machine)
+            self._crew.resize(machine, self._plan)
+            self._scheduler.handle(self._recorder.now(), Resized(self._plan))
+            self._recorder.log("machine", cpus=machine.cpus, gpus=machine.gpus, nodes=len(machine.nodes))
+            self._recorder.note(f"the cluster now has {machine.cpus} cores and {machine.gpus} GPUs")
+        for name in self._crew.ray.unplaced() if self._crew.ray else ():
+            self._recorder.warn(f'Ray has found no room for stage "{name}" yet: its node may be gone, or in other use')
+        # Listing a large cluster takes long, and may have a fiftieth of the driver's time.
+        self._next_survey = began + max(_SURVEY_SECONDS, 50 * (self._recorder.now() - began))
+
+    def _hold_back(self) -> None:
+        self._recorder.warn("a node is short of memory, so queues hold back and no replicas are added")
+        self._scheduler.handle(self._recorder.now(), ShortOfMemory())
 
     def _announce(self, stage: str) -> None:
         if self._has_launched or self._graph[stage].local:
@@ -181,29 +197,35 @@ class _Loop:
             self._recorder.note(f"no GPU in use: {', '.join(stages)} will run on CPU cores")
 
     def _wait(self, sleep: float) -> None:
-        stage = self._inline.next_stage
+        stage = self._crew.inline.next_stage
         if stage and self._mailbox.empty():
             # A stage with state is left to finish its call, so that there is something whole to save.
             with contextlib.nullcontext() if self._graph[stage].stateful else self._signals.abandonable():
-                self._inline.step()
+                self._crew.inline.step()
         try:
             message = self._mailbox.get(timeout=min(max(sleep, 0), _LONGEST_SLEEP))
         except queue.Empty:
-            for name in self._ray.unplaced() if self._ray else ():
-                self._recorder.warn(f'Ray has found no room for stage "{name}" yet; other work may hold the cluster')
             return
         while True:
-            if not isinstance(message, Report):
+            began = time.perf_counter()
+            if isinstance(message, Report):
+                self._hear(message)
+            else:
                 message()
-            elif message.event.replica in self._live:
-                self.trace.hear(message.event)
-                self._recorder.hear(message)
-                self._scheduler.handle(self._recorder.now(), message.event)
+            self.trace.spent(began, on_input=False)
             if self._mailbox.empty():
                 return
             message = self._mailbox.get()
 
+    def _hear(self, message: Report) -> None:
+        if message.is_short_of_memory:
+            self._hold_back()
+        for report in self._crew.hear(message):
+            self.trace.hear(report.event)
+            self._recorder.hear(report)
+            self._scheduler.handle(self._recorder.now(), report.event)
+
     def _interrupt(self) -> None:
-        if not self._scheduler.flow.end and any(self._graph[replica.stage].stateful for replica in self._live):
+        if not self._scheduler.flow.end and any(self._graph[replica.stage].stateful for replica in self._crew.live):
             self._recorder.note("saving state; press Ctrl-C again to stop without it")
         self._scheduler.handle(self._recorder.now(), Interrupt())

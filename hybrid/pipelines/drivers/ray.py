@@ -1,7 +1,6 @@
 """Replicas on Ray actors, with large payloads passed from actor to actor by reference."""
 
 import functools
-import math
 import re
 import threading
 import time
@@ -12,15 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hybrid.cluster.frameworks import worker_environment
+from hybrid.cluster.machine import Machine
+from hybrid.cluster.needs import Need, check_nodes
 from hybrid.cluster.session import Session
 from hybrid.pipelines.drivers.actor import Replica, Slot, parcels_for_stages
 from hybrid.pipelines.drivers.blueprint import Blueprint
 from hybrid.pipelines.drivers.host import Report
 from hybrid.pipelines.drivers.packing import Packed
-from hybrid.pipelines.drivers.workers import Mailbox, with_payloads
+from hybrid.pipelines.drivers.spread import Seat, Spread
+from hybrid.pipelines.drivers.workers import Mailbox, PayloadLostError, with_payloads
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.placement import Plan
-from hybrid.pipelines.scheduler.messages import Call, Died, Fault, ReplicaId
+from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, Ready, ReplicaId
 
 # Ray would copy a larger argument into the store again for each call that takes it.
 _PUT_BYTES = 100_000
@@ -36,7 +38,10 @@ class Stored(NamedTuple):
     def fetch(self) -> Packed:
         import ray
 
-        packed: Packed = ray.get(self.block)[self.position]
+        try:
+            packed: Packed = ray.get(self.block)[self.position]
+        except ray.exceptions.ObjectLostError as error:
+            raise PayloadLostError from error
         return packed
 
 
@@ -56,6 +61,10 @@ class RayWorkers:
         self._mailbox, self._session, self._graph, self._plan, self._nice = mailbox, session, graph, plan, nice
         self._waiting: dict[ReplicaId, Callable[[], None]] = {}
         self._actors: dict[ReplicaId, _Actor] = {}
+        self._spread = Spread(session.machine, plan)
+        self._blueprints: dict[str, Any] = {}
+        self._rendezvous: dict[str, Any] = {}
+        self.when_connected: Callable[[], None] = lambda: None
         self._booting = False
         self._ray: Any = None
 
@@ -77,10 +86,24 @@ class RayWorkers:
         outcome: Future[None] = Future()
         try:
             self._session.connect()
+            if not self._session.is_private:
+                self._check_needs()
             outcome.set_result(None)
         except Exception as error:  # noqa: BLE001 - The loop raises it.
             outcome.set_exception(error)
         self._mailbox.put(functools.partial(self._connected, outcome))
+
+    def _check_needs(self) -> None:
+        needs = {
+            node: [
+                Need.of(what)
+                for spec in self._graph.stages
+                if not spec.local and (node.gpus if self._plan.stages[spec.name].gpus else node.cpus)
+                for what in spec.needs
+            ]
+            for node in self._session.machine.nodes
+        }
+        check_nodes(needs)
 
     def _connected(self, outcome: "Future[None]") -> None:
         outcome.result()
@@ -88,24 +111,41 @@ class RayWorkers:
 
         self._ray = ray
         self._class: Any = ray.remote(Replica)
-        # The scheduler grants the cores. Ray is asked only for a share that always fits, to spread actors over nodes.
-        wanted = sum(place.most * place.cores for place in self._plan.stages.values())
-        self._cpu_share = 0.9 * ray.cluster_resources().get("CPU", 0) / max(wanted, 1)
+        self.when_connected()
         while self._waiting:
             self._waiting.pop(next(iter(self._waiting)))()
 
+    def resize(self, machine: Machine, plan: Plan) -> None:
+        self._spread.resize(machine, plan)
+        self._blueprints.clear()
+
     def _create(self, replica: ReplicaId, blueprint: Blueprint, state: bytes | None) -> None:
-        place = blueprint.place
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        place, stage = blueprint.place, replica.stage
+        strategy: Any = "DEFAULT"
+        if place.gpus:
+            seat = self._spread.seat(replica, Seat("", place.cores, 0))
+        else:
+            seat = self._spread.choose(replica, place.cores, time.monotonic())
+            if seat.node:
+                strategy = NodeAffinitySchedulingStrategy(seat.node, soft=True, _spill_on_unavailable=True)
         handle = self._class.options(
-            num_cpus=0 if place.gpus else math.floor(min(1, place.cores * self._cpu_share) * 1e4) / 1e4,
+            num_cpus=seat.cpu,
             num_gpus=place.gpus,
-            memory=None if self._session.is_private else self._graph[replica.stage].memory or None,
+            memory=None if self._session.is_private else self._graph[stage].memory or None,
             runtime_env={"env_vars": worker_environment(place.threads, place.gpus)},
-            scheduling_strategy="DEFAULT" if place.gpus else "SPREAD",
+            scheduling_strategy=strategy,
             enable_task_events=False,
         ).remote()
         self._actors[replica] = _Actor(handle, handle.placed.remote().future(), time.monotonic())
-        self._watch(replica, handle.setup.remote(blueprint, replica, state), None)
+        if place.members > 1 and replica.number == 0:
+            self._rendezvous[stage] = handle.rendezvous.remote()
+        if stage not in self._blueprints:
+            # A stage may hold large data, which is stored once for all its replicas.
+            self._blueprints[stage] = self._ray.put(blueprint) if blueprint.role.size > _PUT_BYTES else blueprint
+        report = handle.setup.remote(self._blueprints[stage], replica, state, self._rendezvous.get(stage))
+        self._watch(replica, report, None)
 
     def call(self, call: Call) -> None:
         blocks: dict[Any, int] = {}
@@ -133,12 +173,22 @@ class RayWorkers:
         while pending and pending[0][0].done():
             future, block = pending.popleft()
             if error := future.exception():
-                self._mailbox.put(Report(Died(replica, _death(error))))
+                self._mailbox.put(Report(self._mishap(replica, error)))
                 continue
+            if isinstance(event := future.result().event, Ready):
+                self._spread.arrived(replica, event.node if self._plan.is_cluster else "")
             for parcel in parcels_for_stages(future.result(), is_last=False):
                 if isinstance(parcel.payload, int):
                     parcel.payload = Stored(block, parcel.payload)
             self._mailbox.put(future.result())
+
+    def _mishap(self, replica: ReplicaId, error: BaseException) -> Lost | Died:
+        exceptions = self._ray.exceptions
+        if isinstance(error, exceptions.RayTaskError) and isinstance(error.cause, exceptions.ObjectLostError):
+            return Lost(replica)
+        with_node = isinstance(error, exceptions.ActorUnavailableError | exceptions.ObjectLostError)
+        self._spread.died(replica, with_node, time.monotonic())
+        return Died(replica, _death(error))
 
     def unplaced(self) -> set[str]:
         """The stages that Ray has kept waiting for suspiciously long."""
@@ -147,6 +197,7 @@ class RayWorkers:
 
     def kill(self, replica: ReplicaId) -> None:
         if self._waiting.pop(replica, None) is None:
+            self._spread.leave(replica)
             self._ray.kill(self._actors.pop(replica).handle)
 
     def close(self) -> None:
@@ -158,6 +209,6 @@ def _death(error: BaseException) -> Fault:
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
     if "OOM" in text.partition("Worker exit detail")[0] or "running low on memory" in text:
         return Fault("its worker was killed because the node ran out of memory", text)
-    if type(error).__name__ in ("ActorDiedError", "ActorUnavailableError") and "Traceback" not in text:
+    if type(error).__name__.startswith(("ActorDied", "ActorUnavailable", "Object")) and "Traceback" not in text:
         return Fault("its worker died", text)
     return Fault(f"its worker failed: {text.strip().splitlines()[-1]}", text)

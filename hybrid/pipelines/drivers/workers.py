@@ -14,6 +14,10 @@ Mailbox = SimpleQueue[Report | Callable[[], None]]
 """Any thread may post a report, or a function for the loop to call. A replica's reports come in order."""
 
 
+class PayloadLostError(Exception):
+    """The node that held it is gone."""
+
+
 class Workers(Protocol):
     def launch(self, replica: ReplicaId, blueprint: Blueprint, state: bytes | None) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The state machine itself: replicas that start, return, raise and die."""
+"""The state machine itself: events in, decisions out."""
 
 import math
 from collections.abc import Collection
@@ -7,6 +7,8 @@ from typing import Any
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.placement import Plan
 from hybrid.pipelines.scheduler.dispatch import Dispatcher
+from hybrid.pipelines.scheduler.elastic import Elastic
+from hybrid.pipelines.scheduler.faults import Faults
 from hybrid.pipelines.scheduler.flow import Flow
 from hybrid.pipelines.scheduler.messages import (
     Admitted,
@@ -14,21 +16,24 @@ from hybrid.pipelines.scheduler.messages import (
     Decision,
     Died,
     Event,
-    Fault,
     Finish,
     InputEnded,
     Interrupt,
-    Kill,
-    Notice,
+    Lost,
     Parcel,
     Ready,
+    Resized,
     Result,
     Returned,
     SetupFailed,
+    ShortOfMemory,
+    WorkerEvent,
 )
 from hybrid.pipelines.scheduler.offers import ripe_at
-from hybrid.pipelines.scheduler.pool import Flight, Pool, Replica, build_pools
+from hybrid.pipelines.scheduler.pool import Flight, Pool, Replica
 from hybrid.pipelines.scheduler.work import Scope
+
+_SHORTAGE_SECONDS = 3.0
 
 
 class Scheduler:
@@ -46,10 +51,11 @@ class Scheduler:
         restored: Collection[str] = (),
     ) -> None:
         self._decisions: list[Decision] = []
-        self.pools = build_pools(graph, plan)
-        self.flow = Flow(graph, self.pools, Scope(0, None, 0.0, time_limit, shared), self._decisions)
-        self._dispatcher = Dispatcher(self.flow, plan, self._decisions)
-        self._kill_at: dict[Replica, float] = {}
+        self.flow = Flow(graph, plan, Scope(0, None, 0.0, time_limit, shared), self._decisions)
+        self.pools = self.flow.pools
+        self._dispatcher = Dispatcher(self.flow, self._decisions)
+        self._elastic = Elastic(self.flow, self._decisions)
+        self._faults = Faults(self.flow, self._decisions)
         # A run with nothing left to do starts no worker, and so no Ray.
         self._has_work = self.flow.root.flowing
         self._finished = False
@@ -65,13 +71,20 @@ class Scheduler:
     def handle(self, now: float, event: Event) -> None:
         self._pass_time(now)
         match event:
-            case Admitted(index, parcel, loading_seconds):
+            case Admitted(index, parcel, loading_seconds, after_resumed):
                 self._has_work = True
+                self._faults.has_succeeded_before |= after_resumed
                 if self.flow.graph.scoped and not self.flow.scopes:
                     self._dispatcher.forgive()
                 self.flow.admit(index, parcel, self.flow.now - loading_seconds)
             case InputEnded():
                 self.flow.input_ended = True
+            case Resized(plan):
+                self.flow.plan = plan
+                for pool in self.pools.values():
+                    pool.resize(plan)
+            case ShortOfMemory():
+                self.flow.short_of_memory_until = self.flow.now + _SHORTAGE_SECONDS
             case Interrupt():
                 self.flow.finish("interrupted")
             case _:
@@ -83,14 +96,16 @@ class Scheduler:
 
     def decide(self, now: float) -> list[Decision]:
         self._pass_time(now)
+        self._faults.end_hung_calls()
         self.flow.check_ends()
         if self.flow.end:
             self._wind_down(self.flow.end)
         else:
-            self._kill_stuck()
+            self._faults.end_calls_of_closed_scopes()
+            self._ready_queues()
             self._dispatcher.dispatch()
             if self._has_work:
-                self._dispatcher.launch(local_only=now < self.flow.graph.boot_after)
+                self._elastic.adjust(local_only=now < self.flow.graph.boot_after)
         decisions = self._decisions.copy()
         self._decisions.clear()
         return decisions
@@ -98,8 +113,8 @@ class Scheduler:
     def wake_at(self) -> float:
         flow = self.flow
         if flow.end:
-            return math.inf
-        times = [flow.root.deadline, flow.graph.boot_after, *self._kill_at.values()]
+            return min(pool.next_deadline for pool in self.pools.values())
+        times = [flow.root.deadline, flow.graph.boot_after, flow.short_of_memory_until, *self._faults.wake_times()]
         times += [scope.deadline for scope in flow.scopes.values()]
         for pool in self.pools.values():
             if pool.spec.wait:
@@ -112,29 +127,40 @@ class Scheduler:
                 pool.pass_time(now - self.flow.now)
             self.flow.now = now
 
-    def _hear(self, pool: Pool, replica: Replica, event: Ready | SetupFailed | Returned | Died) -> None:
+    def _ready_queues(self) -> None:
+        inboxes = [pool.inbox for pool in self.pools.values()]
+        held = sum(inbox.bytes + inbox.promised_bytes for inbox in inboxes)
+        is_tight = self.flow.is_short_of_memory or held > self.flow.plan.queue_bytes
+        for inbox in inboxes:
+            inbox.is_tight = is_tight
+            inbox.wake(self.flow.now)
+
+    def _hear(self, pool: Pool, replica: Replica, event: WorkerEvent) -> None:
+        now = self.flow.now
         match event:
             case Ready():
                 pool.failed_starts[replica.id.number] = 0
-                pool.saved_at = self.flow.now
-                pool.settle(replica)
+                pool.saved_at, pool.startup_seconds, replica.node = now, now - replica.since, event.node
+                pool.settle(replica, now)
                 self.flow.publish(self.flow.root, event.published)
             case SetupFailed():
-                self._kill(pool, replica)
-                self._give_up(pool, event.fault)
+                self._faults.kill(pool, replica)
+                self._faults.give_up(pool, event.fault)
             case Returned():
                 self._returned(pool, replica, event)
+            case Lost():
+                self._faults.lost(pool, replica)
             case Died():
-                self._died(pool, replica, event.fault)
+                self._faults.died(pool, replica, event.fault)
 
     def _returned(self, pool: Pool, replica: Replica, event: Returned) -> None:
-        flight = self._land(pool, replica, event.seconds)
-        pool.settle(replica)
+        flight = self._faults.land(pool, replica, event.seconds)
+        pool.settle(replica, self.flow.now)
         if not flight.save_only:
             pool.counts["calls"] += 1
             pool.unsaved = pool.spec.stateful
             if event.fault:
-                self._retry(pool, replica, flight, event.fault)
+                self._faults.retry(pool, replica, flight, event.fault)
             else:
                 self._succeeded(pool, replica, flight, event)
         if event.save_fault:
@@ -143,21 +169,6 @@ class Scheduler:
             pool.unsaved = False
         elif flight.save and not event.fault:
             pool.has_state, pool.unsaved = True, False
-
-    def _land(self, pool: Pool, replica: Replica, seconds: float) -> Flight:
-        """Take a replica's oldest call off the books."""
-        flight = replica.flights.popleft()
-        pool.seconds["busy"] += seconds
-        pool.promise(-flight.promised[0], -flight.promised[1])
-        if flight.charged and not flight.scope.job.closed:
-            pool.clock += seconds * pool.place.threads / pool.weight(flight.scope) - flight.charged
-        if pool.spec.source and not flight.save_only:
-            flight.scope.taps[pool.name].calling[replica.id.number] -= 1
-        if replica.flights:
-            replica.flights[0].began = self.flow.now
-        else:
-            self._kill_at.pop(replica, None)
-        return flight
 
     def _succeeded(self, pool: Pool, replica: Replica, flight: Flight, event: Returned) -> None:
         scope = flight.scope
@@ -170,7 +181,8 @@ class Scheduler:
             pool.costs.observe(len(event.results), event.seconds, size, len(outputs), sum(outputs), flight.cold)
         if pool.spec.source:
             # A worker answers with no result at all when it knows that its scope or its source has ended.
-            self._source_returned(pool, replica, flight, event.results[0] if event.results else Result(done=True))
+            result = event.results[0] if event.results else Result(done=True)
+            self.flow.deliver_from_source(pool, replica.id.number, flight, result)
             return
         for position, item in enumerate(flight.items):
             result = event.results[position] if event.results else Result()
@@ -178,103 +190,6 @@ class Scheduler:
             self.flow.release(item)
             self.flow.deliver(pool, item.job, result)
             self.flow.settle(item.job)
-
-    def _source_returned(self, pool: Pool, replica: Replica, flight: Flight, result: Result) -> None:
-        scope, number = flight.scope, replica.id.number
-        scope.taps[pool.name].attempts[number] = 0
-        pool.counts["failed" if result.fault else "items"] += not result.done
-        self.flow.deliver(pool, scope.job, result, flight.ticket)
-        if flight.ticket:
-            flight.ticket.release()
-        for item in flight.items:
-            item.job.delivered = True
-            self.flow.release(item)
-            self.flow.settle(item.job)
-        if result.done or result.fault:
-            self.flow.shut_tap(pool, scope, [number])
-
-    def _retry(self, pool: Pool, replica: Replica, flight: Flight, fault: Fault | None) -> None:
-        """Deal with a call that gave nothing. With a `fault`, the call itself is to blame."""
-        items, most_attempts = flight.items, 0 if fault and fault.usage else pool.spec.retries
-        if pool.spec.source:
-            attempts = flight.scope.taps[pool.name].attempts
-            attempts[replica.id.number] += bool(fault)
-            self.flow.drop(pool, items)
-            flight.items = []
-            if fault and attempts[replica.id.number] > most_attempts:
-                self._source_returned(pool, replica, flight, Result(fault=fault))
-            elif flight.ticket:
-                flight.ticket.release()
-            return
-        if fault and len(items) > 1 and not pool.lock_step:
-            for item in items:
-                item.most = math.ceil(len(items) / 2)
-        elif fault:
-            for item in items:
-                item.attempts += 1
-                item.most = 1
-            if items[0].attempts > most_attempts:
-                pool.counts["failed"] += len(items)
-                for item in items:
-                    self.flow.release(item)
-                    self.flow.fail(pool, item.job, fault)
-                    self.flow.settle(item.job)
-                return
-        wanted = [item for item in items if not item.job.closed and not pool.disabled]
-        pool.counts["retried"] += len(wanted)
-        pool.inbox.put_back(wanted)
-        self.flow.drop(pool, [item for item in items if item.job.closed or pool.disabled])
-
-    def _died(self, pool: Pool, replica: Replica, fault: Fault) -> None:
-        pool.counts["deaths"] += 1
-        number, lost_work = replica.id.number, pool.unsaved
-        was_starting = number in pool.starting
-        pool.unsaved = False
-        self._kill(pool, replica, fault)
-        if was_starting:
-            pool.failed_starts[number] += 1
-            if pool.failed_starts[number] > pool.spec.retries:
-                self._give_up(pool, fault._replace(message=f"its worker keeps dying as it starts: {fault.message}"))
-        elif pool.spec.stateful and lost_work and (self.flow.end or not pool.has_state):
-            self.flow.finish("failed")
-            self.flow.end = Finish("failed", pool.name, Fault(f"{fault.message}, before it saved its state"))
-        elif not self.flow.end:
-            then = "it restarts from its last saved state" if lost_work else "it is being replaced"
-            self._decisions.append(Notice(pool.name, f"{fault.message}; {then}", fault.traceback))
-
-    def _kill(self, pool: Pool, replica: Replica, fault: Fault | None = None) -> None:
-        """Remove a replica and take back its calls. With a `fault`, one of them may be the cause."""
-        self._decisions.append(Kill(replica.id))
-        pool.remove(replica)
-        # A crash takes the innocent with it, so an item is blamed only if it was alone on the worker.
-        alone = len(replica.flights) == 1 and (len(replica.flights[0].items) <= 1 or pool.lock_step)
-        flights = [self._land(pool, replica, self.flow.now - replica.flights[0].began) for _ in list(replica.flights)]
-        for flight in reversed(flights):
-            for item in flight.items if fault else ():
-                item.suspect, item.most = True, 1
-            if not flight.save_only:
-                to_blame = alone or (pool.spec.source and flight is flights[0])
-                self._retry(pool, replica, flight, fault if to_blame else None)
-
-    def _give_up(self, pool: Pool, fault: Fault) -> None:
-        """A stage cannot start."""
-        if not pool.spec.optional or fault.usage:
-            self.flow.finish("failed", pool.name, fault)
-            return
-        self._decisions.append(Notice(pool.name, f"cannot start, and is left out: {fault.message}", fault.traceback))
-        self.flow.disable(pool)
-        for replica in list(pool.replicas.values()):
-            self._kill(pool, replica)
-
-    def _kill_stuck(self) -> None:
-        if self.flow.just_closed:
-            for pool in self.pools.values():
-                for replica in pool.busy.values():
-                    if replica.flights[0].scope in self.flow.just_closed and not pool.spec.stateful:
-                        self._kill_at[replica] = self.flow.now + pool.grace
-            self.flow.just_closed.clear()
-        for replica in [replica for replica, time in self._kill_at.items() if time <= self.flow.now]:
-            self._kill(self.pools[replica.id.stage], replica)
 
     def _wind_down(self, end: Finish) -> None:
         """Stop all work at once, except that a stage with state ends its call and saves."""
@@ -285,10 +200,10 @@ class Scheduler:
                 # Inputs in flight are done again on resume, so a state without them is the right one to keep.
                 own = any(all(item.job is self.flow.root.job for item in one.items) for one in replica.flights)
                 if not must_save or not (own or pool.unsaved):
-                    self._kill(pool, replica)
+                    self._faults.kill(pool, replica)
                 elif not replica.flights:
                     replica.flights.append(Flight(self.flow.root, [], self.flow.now, save=True, save_only=True))
-                    pool.settle(replica)
+                    pool.settle(replica, self.flow.now)
                     self._decisions.append(Call(replica.id, 0, None, save=True))
         if not self._finished and not any(pool.replicas for pool in self.pools.values()):
             self._finished = True

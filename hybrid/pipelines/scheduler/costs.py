@@ -7,6 +7,7 @@ _CALL_SECONDS = 0.05
 _CALL_BYTES = 8 << 20
 _LARGEST_BATCH = 1024
 _GROWTH = 8
+_FAN_OUT_CALLS = 32
 
 
 def _blend(old: float, new: float) -> float:
@@ -21,6 +22,8 @@ class Costs:
     items_out: float = 1.0
     """Per input, and never below 1, since a filter may start to let everything through."""
     bytes_out: float = 0.0
+    fan_out: float = 1.0
+    """The recent mean of outputs per input."""
     batch: int = 1
     _bytes_in: float = 0.0
     _largest: int = 0
@@ -43,6 +46,7 @@ class Costs:
         elif not cold:
             self.item_seconds, self.call_seconds = _blend(self.item_seconds, each), _blend(self.call_seconds, seconds)
         self.calls += 1
+        self.fan_out += (items_out / items - self.fan_out) / min(self.calls, _FAN_OUT_CALLS)
         self._warm_calls += not cold
         # Sizes rise at once and fall slowly, since room that is not kept cannot be had later.
         self.items_out = max(1.0, items_out / items, _blend(self.items_out, items_out / items))

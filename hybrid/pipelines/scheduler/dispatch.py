@@ -1,10 +1,9 @@
-"""Who runs next: granting cores, keeping a second call in flight, and adding replicas."""
+"""Who runs next: granting cores, and keeping a second call in flight."""
 
 import math
 
-from hybrid.pipelines.placement import Plan
 from hybrid.pipelines.scheduler.flow import Flow
-from hybrid.pipelines.scheduler.messages import Call, Decision, Launch
+from hybrid.pipelines.scheduler.messages import Call, Decision
 from hybrid.pipelines.scheduler.offers import Offer, batch_limit, find_offer, room
 from hybrid.pipelines.scheduler.pool import Flight, Pool, Replica
 from hybrid.pipelines.scheduler.work import Item, Ticket
@@ -14,19 +13,22 @@ _SHORT_CALL = 0.08
 
 
 class Dispatcher:
-    """Cores go to the stage that has had the least for its weight (start-time fair queueing)."""
+    """Cores go to the stage that has had the least for its weight (start-time fair queueing).
 
-    def __init__(self, flow: Flow, plan: Plan, decisions: list[Decision]) -> None:
-        self._flow, self._plan, self._decisions = flow, plan, decisions
+    A stage that already has the replicas at work which its measured cost calls for gets only what the others leave.
+    """
+
+    def __init__(self, flow: Flow, decisions: list[Decision]) -> None:
+        self._flow, self._decisions = flow, decisions
         # Later stages win ties, so that work in progress is finished before more is begun.
         self._pools = list(reversed(flow.pools.values()))
         self._clock = 0.0
-        self._has_cores_for_all = sum(one.most * one.cores for one in plan.stages.values()) <= plan.cores
 
     def dispatch(self) -> None:
         if self._grant():
             for pool in self._pools:
-                self._send_ahead(pool)
+                if pool.unqueued:
+                    self._send_ahead(pool)
 
     def forgive(self) -> None:
         """Let every stage start level, as a new scope should."""
@@ -34,15 +36,20 @@ class Dispatcher:
             pool.clock = self._clock
 
     def _held(self, taking_turns: bool) -> int:
-        return sum(len(pool.busy) * pool.place.cores for pool in self._pools if pool.takes_turns == taking_turns)
+        return sum(len(pool.busy) * pool.place.held for pool in self._pools if pool.takes_turns == taking_turns)
 
     def _fits(self, pool: Pool) -> bool:
         # One call may always run, or a stage that never ends would stop all others on a single core.
         held = self._held(True)
-        return not held or held + self._held(False) + pool.place.cores <= self._plan.cores
+        return not held or held + self._held(False) + pool.place.held <= self._flow.plan.cores
 
     def _must_queue(self, pool: Pool) -> bool:
-        return self._plan.serial and not pool.spec.local and any(one.busy and not one.spec.local for one in self._pools)
+        is_serial = self._flow.plan.serial and not pool.spec.local
+        return is_serial and any(one.busy and not one.spec.local for one in self._pools)
+
+    def _rank(self, offer: Offer) -> tuple[bool, bool, float]:
+        pool = offer.pool
+        return pool.takes_turns, len(pool.busy) >= pool.target, max(pool.clock, self._clock)
 
     def _grant(self) -> bool:
         """Start calls on idle replicas. Returns whether no stage is left waiting for cores."""
@@ -56,7 +63,7 @@ class Dispatcher:
                         offers.append(offer)
             if not offers:
                 return True
-            first = min(offers, key=lambda one: (one.pool.takes_turns, max(one.pool.clock, self._clock)))
+            first = min(offers, key=self._rank)
             # Nobody overtakes a stage that needs several cores, or it might never get them.
             if first.pool.takes_turns and not self._fits(first.pool):
                 return False
@@ -64,17 +71,17 @@ class Dispatcher:
 
     def _send_ahead(self, pool: Pool) -> None:
         """Queue a second call behind a running one, so that the replica does not wait for the driver between them."""
-        spec = pool.spec
+        spec, plan = pool.spec, self._flow.plan
         # A lag already says how stale feedback may be. But on shared cores a queued call would hold up the publisher.
-        may_be_stale = pool.bound and self._has_cores_for_all
+        may_be_stale = pool.bound and sum(one.most * one.held for one in plan.stages.values()) <= plan.cores
         wants_fresh = (pool.reads and not may_be_stale) or pool.inbox.keep != "all" or (spec.source and spec.after)
-        if wants_fresh or pool.lock_step or spec.local or self._plan.serial or not pool.costs.calls:
+        if wants_fresh or pool.lock_step or spec.local or spec.gang or plan.serial or not pool.costs.calls:
             return
-        while spec.source or pool.inbox.items:
+        while (spec.source or pool.inbox.items) and room(pool, 1):
             can_spare = pool.inbox.items >= pool.place.most * batch_limit(pool)
             if not (spec.source or can_spare or pool.place.most == 1 or pool.costs.call_seconds < _SHORT_CALL):
                 return
-            replicas = [one for one in pool.busy.values() if len(one.flights) == 1 and not _is_trial(one.flights[0])]
+            replicas = [one for one in pool.unqueued.values() if not _is_trial(one.flights[0])]
             offer = find_offer(self._flow, pool, replicas) if replicas else "starved"
             if isinstance(offer, str) or offer.scope is not offer.replica.flights[0].scope:
                 return
@@ -87,25 +94,6 @@ class Dispatcher:
         pool = offer.pool
         is_part = offer.count < batch_limit(pool) and pool.spec.batch != "auto"
         return is_part or bool(pool.spec.key and offer.lane and offer.lane.key not in offer.replica.warm)
-
-    def launch(self, local_only: bool) -> None:
-        pools = [pool for pool in self._flow.pools.values() if pool.spec.local or not local_only]
-        # Ray places GPU shares as they come, so the largest go first, as in placement.
-        for pool in sorted(pools, key=lambda one: -one.place.gpus):
-            while len(pool.replicas) < pool.place.least and not pool.disabled:
-                self._decisions.append(Launch(pool.launch().id))
-        for pool in pools:
-            while self._needs_replica(pool):
-                self._decisions.append(Launch(pool.launch().id))
-
-    def _needs_replica(self, pool: Pool) -> bool:
-        if len(pool.replicas) >= pool.place.most or pool.idle or not room(pool, 1):
-            return False
-        if pool.inbox.items <= len(pool.starting) * batch_limit(pool):
-            return False
-        coming = sum(len(one.starting) * one.place.cores for one in self._pools)
-        free = self._plan.cores - self._held(True) - self._held(False) - coming
-        return len(pool.replicas) < pool.place.share or free >= pool.place.cores
 
     def _start(self, offer: Offer) -> None:
         pool, replica, scope, now = offer.pool, offer.replica, offer.scope, self._flow.now
@@ -124,16 +112,16 @@ class Dispatcher:
         count = 1 if pool.spec.source else len(flight.items)
         flight.promised = math.ceil(count * pool.costs.items_out), math.ceil(count * pool.costs.bytes_out)
         pool.promise(*flight.promised)
-        if pool.takes_turns or self._plan.serial:
+        if pool.takes_turns or self._flow.plan.serial:
             # The call is charged in advance, so that one stage does not take every free core at once.
             self._clock = max(self._clock, pool.clock) if not replica.flights else self._clock
-            flight.charged = max(pool.costs.call_seconds, 1e-3) * pool.place.threads / pool.weight(scope)
+            flight.charged = pool.charge(max(pool.costs.call_seconds, 1e-3), scope)
             pool.clock = max(pool.clock, self._clock) + flight.charged
         if pool.spec.stateful:
-            flight.save = now - pool.saved_at >= pool.spec.save_every
+            flight.save = not pool.has_state or now - pool.saved_at >= pool.spec.save_every
             pool.saved_at = now if flight.save else pool.saved_at
         replica.flights.append(flight)
-        pool.settle(replica)
+        pool.settle(replica, now)
         self._decisions.append(self._describe(pool, replica, flight))
 
     def _take(self, offer: Offer) -> list[Item]:
@@ -158,6 +146,7 @@ class Dispatcher:
             call.forget = [one.number for one in closed]
             replica.told = {one: seen for one, seen in replica.told.items() if one not in closed} | {scope: {}}
             call.shared = scope.shared.payload if scope.shared else None
+            flight.briefs = bool(scope.shared and flight.items)
         seen = replica.told[scope]
         for name in pool.reads:
             latest = self._flow.latest(scope, name)
@@ -168,4 +157,4 @@ class Dispatcher:
 
 
 def _is_trial(flight: Flight) -> bool:
-    return flight.scope.job.closed or (bool(flight.items) and flight.items[0].suspect)
+    return flight.briefs or flight.scope.job.closed or (bool(flight.items) and flight.items[0].suspect)

@@ -1,8 +1,11 @@
 """Where items go: from admission, through queues and joins, to each input's one resolution."""
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from hybrid.pipelines.graph import INPUT, Graph
+from hybrid.pipelines.placement import Plan
 from hybrid.pipelines.scheduler.joins import Joins
 from hybrid.pipelines.scheduler.messages import (
     Decision,
@@ -17,15 +20,17 @@ from hybrid.pipelines.scheduler.messages import (
     Status,
     Write,
 )
-from hybrid.pipelines.scheduler.pool import Pool
+from hybrid.pipelines.scheduler.pool import Flight, Pool, build_pools
 from hybrid.pipelines.scheduler.work import Gather, Item, Job, Latest, Part, Scope, Tap, Ticket
 
 _JOIN_WINDOW = 256
+_MOST_REPLAYS = 10
 
 
 class Flow:
-    def __init__(self, graph: Graph, pools: dict[str, Pool], root: Scope, decisions: list[Decision]) -> None:
-        self.graph, self.pools, self.root = graph, pools, root
+    def __init__(self, graph: Graph, plan: Plan, root: Scope, decisions: list[Decision]) -> None:
+        self.graph, self.plan, self.root = graph, plan, root
+        self.pools = build_pools(graph, plan)
         self.now = root.job.started
         self.jobs: dict[int, Job] = {}
         self.scopes: dict[int, Scope] = {}
@@ -34,8 +39,11 @@ class Flow:
         self.just_closed: list[Scope] = []
         self.input_ended = not graph.takes_input
         self.end: Finish | None = None
+        self.short_of_memory_until = -math.inf
         self._decisions = decisions
-        self._entries = [pools[spec.name] for spec in graph.consumers(INPUT)]
+        self._scope_numbers = itertools.count(1)
+        self._source_bytes = 0
+        self._entries = [self.pools[spec.name] for spec in graph.consumers(INPUT)]
         self._window = graph.window or (_JOIN_WINDOW if any(spec.join for spec in graph.stages) else None)
         if not graph.scoped:
             self._open(root)
@@ -43,15 +51,22 @@ class Flow:
     def wants_input(self) -> bool:
         if self.end or self.input_ended or (self._window and len(self.jobs) >= self._window):
             return False
-        return all(pool.inbox.room(1) for pool in self._entries)
+        return self._source_bytes <= self.plan.queue_bytes and all(pool.inbox.room(1) for pool in self._entries)
 
-    def admit(self, index: int, parcel: Parcel, began: float) -> None:
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self.now < self.short_of_memory_until
+
+    def admit(self, index: int, parcel: Parcel, began: float, replays: int = 0) -> None:
         if self.graph.scoped:
-            scope = Scope(index + 1, index, began, self.graph.scope_limit, parcel)
+            scope = Scope(next(self._scope_numbers), index, began, self.graph.scope_limit, parcel)
             self._open(scope)
             job = scope.job
         else:
             job = Job(index, self.root, began)
+        if self.plan.is_cluster:
+            job.source, job.replays = parcel, replays
+            self._source_bytes += parcel.size
         self.jobs[index] = job
         for pool in self._entries:
             self._push(pool, job, parcel)
@@ -108,6 +123,20 @@ class Flow:
             for parcel in result.outputs:
                 for consumer in pool.consumers:
                     self._push(consumer, job, parcel, ticket if consumer.paces is pool.bound else None)
+
+    def deliver_from_source(self, pool: Pool, number: int, flight: Flight, result: Result) -> None:
+        scope = flight.scope
+        scope.taps[pool.name].attempts[number] = 0
+        pool.counts["failed" if result.fault else "items"] += not result.done
+        self.deliver(pool, scope.job, result, flight.ticket)
+        if flight.ticket:
+            flight.ticket.release()
+        for item in flight.items:
+            item.job.delivered = True
+            self.release(item)
+            self.settle(item.job)
+        if result.done or result.fault:
+            self.shut_tap(pool, scope, [number])
 
     def _emit(self, pool: Pool, job: Job, outputs: Sequence[Parcel]) -> None:
         values = [parcel.payload for parcel in outputs]
@@ -183,20 +212,47 @@ class Flow:
         if pool.spec.optional:
             self._decisions.append(Notice(pool.name, f"failed: {fault.message}", fault.traceback))
         elif isinstance(job, Part):
-            for gather in dict.fromkeys(gather for gather, _ in self.joins.close(job)):
-                if gather.job is self.root.job and gather.missing > 0:
-                    # The run's job outlives a failure, so it must stop waiting, and hear of it only once.
-                    gather.missing = -1
-                    gather.job.live -= 1
-                    self.fail(pool, gather.job, fault)
-                elif gather.job is not self.root.job:
-                    self.fail(pool, gather.job, fault)
+            for waiting in self._abandon(job):
+                self.fail(pool, waiting, fault)
         elif job is not self.root.job:
             self._close(job, "failed", pool.name, fault)
         elif pool.spec.source or pool.spec.stateful or pool.paces:
             self.finish("failed", pool.name, fault)
         else:
             self._decisions.append(Resolved(None, "failed", stage=pool.name, fault=fault))
+
+    def _abandon(self, part: Part) -> list[Job]:
+        """The jobs that waited for a part which will never come."""
+        jobs = []
+        for gather in dict.fromkeys(gather for gather, _ in self.joins.close(part)):
+            if gather.job is not self.root.job:
+                jobs.append(gather.job)
+            elif gather.missing > 0:
+                # The run's job outlives a failure, so it must stop waiting, and hear of it only once.
+                gather.missing = -1
+                gather.job.live -= 1
+                jobs.append(gather.job)
+        return jobs
+
+    def replay(self, pool: Pool, items: list[Item]) -> None:
+        """Start again from the inputs of items whose payloads are gone. Nothing of an input is out until it ends."""
+        fault = Fault("a node was lost with its item")
+        for item in items:
+            if item.job.closed or item.ticket or pool.inbox.keep != "all":
+                self.drop(pool, [item])
+                continue
+            self.release(item)
+            for job in self._abandon(item.job) if isinstance(item.job, Part) else [item.job]:
+                if job.closed:
+                    continue
+                if job.index is None:
+                    # What a source gave cannot be had again.
+                    self._decisions.append(Resolved(None, "failed", stage=pool.name, fault=fault))
+                elif job.source is None or job.replays >= _MOST_REPLAYS:
+                    self._close(job, "failed", pool.name, fault)
+                else:
+                    self._withdraw(job)
+                    self.admit(job.index, job.source, job.started, job.replays + 1)
 
     def settle(self, job: Job) -> None:
         """Resolve an input if nothing more can come of it."""
@@ -214,13 +270,17 @@ class Flow:
             self.finish("timeout")
 
     def _close(self, job: Job, status: Status, stage: str | None = None, fault: Fault | None = None) -> None:
-        assert job.index is not None
-        job.closed = True
-        del self.jobs[job.index]
         seconds = self.now - job.started
         self._decisions.append(
             Resolved(job.index, status, job.values, job.files, stage, fault, seconds, bool(self.end))
         )
+        self._withdraw(job)
+
+    def _withdraw(self, job: Job) -> None:
+        assert job.index is not None
+        job.closed = True
+        del self.jobs[job.index]
+        self._source_bytes -= job.source.size if job.source else 0
         if job.scope.job is job:
             self.just_closed.append(self.scopes.pop(job.scope.number))
         if job.live and not self.end:

@@ -54,6 +54,10 @@ class Joins:
         waiters, part.waiters = part.waiters, []
         return [(gather, position) for gather, position in waiters if not gather.job.closed]
 
+    def forget_results(self) -> None:
+        self._finished.clear()
+        self._finished_bytes = 0
+
     def close_unwanted(self) -> None:
         for part in list(self.running.values()):
             if all(gather.job.closed for gather, _ in part.waiters):

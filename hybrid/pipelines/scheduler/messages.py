@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from hybrid.pipelines.placement import Plan
+
 Status = Literal["done", "failed", "dropped", "timeout"]
 Ending = Literal["finished", "stopped", "timeout", "failed", "interrupted"]
 
@@ -61,6 +63,8 @@ class Admitted:
     parcel: Parcel
     loading_seconds: float = 0
     """Counts towards its time and its time limit."""
+    after_resumed: bool = False
+    """An earlier run had finished some input before this one."""
 
 
 @dataclass(slots=True)
@@ -102,11 +106,31 @@ class Died:
 
 
 @dataclass(slots=True)
+class Lost:
+    """The oldest call on a replica did not run, because a node had taken some of its inputs with it."""
+
+    replica: ReplicaId
+
+
+@dataclass(slots=True)
+class Resized:
+    """Nodes have come or gone."""
+
+    plan: Plan
+
+
+@dataclass(slots=True)
+class ShortOfMemory:
+    """Holds for a few seconds, unless it is said again."""
+
+
+@dataclass(slots=True)
 class Interrupt:
     pass
 
 
-Event = Admitted | InputEnded | Ready | SetupFailed | Returned | Died | Interrupt
+WorkerEvent = Ready | SetupFailed | Returned | Died | Lost
+Event = Admitted | InputEnded | WorkerEvent | Resized | ShortOfMemory | Interrupt
 
 
 @dataclass(slots=True)
@@ -168,6 +192,14 @@ class Notice:
 
 
 @dataclass(slots=True)
+class Want:
+    """How much hardware the run could use in all."""
+
+    cpus: int
+    gpus: int
+
+
+@dataclass(slots=True)
 class Finish:
     """The last decision. The driver then ends every worker."""
 
@@ -176,4 +208,4 @@ class Finish:
     fault: Fault | None = None
 
 
-Decision = Launch | Call | Kill | Write | Resolved | Notice | Finish
+Decision = Launch | Call | Kill | Write | Resolved | Notice | Want | Finish

@@ -1,7 +1,7 @@
 """What one stage could run next: on which replica, from which lane, and how many items."""
 
 import math
-from collections.abc import Collection
+from collections.abc import ValuesView
 from dataclasses import dataclass
 
 from hybrid.pipelines.scheduler.flow import Flow
@@ -11,6 +11,7 @@ from hybrid.pipelines.scheduler.work import Scope
 
 # The oldest lane is served after this many batches have gone before it, warm or not.
 PATIENCE = 8
+Replicas = ValuesView[Replica] | list[Replica]
 
 
 @dataclass(slots=True)
@@ -22,8 +23,10 @@ class Offer:
     count: int
 
 
-def find_offer(flow: Flow, pool: Pool, replicas: Collection[Replica]) -> Offer | Idleness:
+def find_offer(flow: Flow, pool: Pool, replicas: Replicas) -> Offer | Idleness:
     """A call that one of `replicas` could take, or the reason that there is none."""
+    if pool.paused_until > flow.now:
+        return "starved"
     if pool.spec.source:
         return _source_offer(flow, pool, replicas)
     if not pool.inbox.items:
@@ -38,12 +41,15 @@ def find_offer(flow: Flow, pool: Pool, replicas: Collection[Replica]) -> Offer |
     if pool.spec.batch == "auto":
         # Leave some for the other replicas, or the end of a run would fall to one.
         wanted = min(wanted, math.ceil(pool.inbox.items / (len(pool.idle) + len(pool.busy))))
-    count = room(pool, wanted)
+    count, members = room(pool, wanted), pool.place.members
+    if count and members > 1:
+        count = max(count - count % members, min(members, len(lane.items)))
     return Offer(pool, replica, lane.scope, lane, count) if count else "blocked"
 
 
 def batch_limit(pool: Pool) -> int:
-    return pool.costs.batch if pool.spec.batch == "auto" else pool.spec.batch
+    members = pool.place.members
+    return max(pool.costs.batch, members) if pool.spec.batch == "auto" else pool.spec.batch * members
 
 
 def room(pool: Pool, wanted: int) -> int:
@@ -55,6 +61,8 @@ def room(pool: Pool, wanted: int) -> int:
 
 def ripe_at(flow: Flow, pool: Pool, lane: Lane) -> float:
     """When a lane stops waiting for a fuller batch."""
+    if len(lane.items) < pool.place.members and _more_may_come(flow, pool):
+        return math.inf
     if not pool.spec.wait or len(lane.items) >= min(batch_limit(pool), pool.inbox.most_items):
         return -math.inf
     return lane.items[0].arrived + pool.spec.wait if _more_may_come(flow, pool) else -math.inf
@@ -68,19 +76,36 @@ def _more_may_come(flow: Flow, pool: Pool) -> bool:
         if producer is None:
             coming = flow.wants_input()
         else:
-            flowing = producer.spec.source and any(flow.serves(producer, scope) for scope in flow.scopes.values())
-            coming = bool(flowing or producer.busy or producer.inbox.items) or _more_may_come(flow, producer)
+            has_work = _may_call(flow, producer) or producer.inbox.items or _more_may_come(flow, producer)
+            coming = bool(producer.busy or (has_work and room(producer, batch_limit(producer))))
         if coming:
             return True
     return False
 
 
-def _choose(pool: Pool, lanes: list[Lane], replicas: Collection[Replica]) -> tuple[Replica, Lane] | None:
+def _lag(pool: Pool) -> float:
+    return math.inf if pool.bound is None or pool.bound.lag is None else pool.bound.lag
+
+
+def _may_call(flow: Flow, pool: Pool) -> bool:
+    taps = [scope.taps[pool.name] for scope in flow.scopes.values()] if pool.spec.source else []
+    return any(tap.ahead[number] <= _lag(pool) for tap in taps for number in tap.flowing)
+
+
+def _choose(pool: Pool, lanes: list[Lane], replicas: Replicas) -> tuple[Replica, Lane] | None:
     lanes.sort(key=lambda lane: lane.items[0].serial)
+    for lane in [lane for lane in lanes if lane.avoid]:
+        if any(one.node != lane.avoid for group in (pool.idle, pool.busy) for one in group.values()):
+            if elsewhere := next((one for one in replicas if one.node != lane.avoid), None):
+                return elsewhere, lane
+            lanes.remove(lane)
+    if not lanes:
+        return None
     if pool.spec.key and lanes[0].passed_over >= PATIENCE:
         return next((one for one in replicas if lanes[0].key in one.warm), next(iter(replicas))), lanes[0]
     if not pool.spec.key:
-        return next(iter(replicas)), lanes[0]
+        # The replica that was last busy, so that those which are not needed stay idle and can be ended.
+        return (replicas[0] if isinstance(replicas, list) else next(reversed(pool.idle.values()))), lanes[0]
     for lane in lanes:
         for replica in replicas:
             if lane.key in replica.warm:
@@ -102,10 +127,9 @@ def _round_offer(pool: Pool, replica: Replica) -> Offer | Idleness:
     return "starved"
 
 
-def _source_offer(flow: Flow, pool: Pool, replicas: Collection[Replica]) -> Offer | Idleness:
-    lag = math.inf
-    if pool.bound and pool.bound.lag is not None:
-        lag = pool.bound.lag
+def _source_offer(flow: Flow, pool: Pool, replicas: Replicas) -> Offer | Idleness:
+    lag = _lag(pool)
+    if pool.bound:
         publisher = flow.pools[pool.bound.publishers[0]]
         if not publisher.idle and not publisher.busy:
             return "starved"
@@ -118,5 +142,5 @@ def _source_offer(flow: Flow, pool: Pool, replicas: Collection[Replica]) -> Offe
             idleness = "blocked"
             if tap.ahead[replica.id.number] <= lag and room(pool, 1):
                 count = 1 if pool.spec.batch == "auto" else pool.spec.batch
-                return Offer(pool, replica, scope, pool.inbox.lanes.get((scope, None)), count)
+                return Offer(pool, replica, scope, pool.inbox.lanes.get((scope, None, "")), count)
     return idleness

@@ -1,5 +1,6 @@
 """A stage at run time: its queue, its replicas and its counts."""
 
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -27,6 +28,8 @@ class Flight:
     save: bool = False
     save_only: bool = False
     cold: bool = False
+    briefs: bool = False
+    """It brings the replica its scope, without which no later call may run."""
     ticket: Ticket | None = None
     promised: tuple[int, int] = (0, 0)
     charged: float = 0.0
@@ -35,6 +38,9 @@ class Flight:
 @dataclass(eq=False)
 class Replica:
     id: ReplicaId
+    since: float
+    """When it was launched, or last became busy or idle."""
+    node: str = ""
     flights: deque[Flight] = field(default_factory=deque)
     warm: set[Hashable] = field(default_factory=set)
     told: dict[Scope, dict[str, Latest]] = field(default_factory=dict)
@@ -44,8 +50,10 @@ class Replica:
 class Pool:
     def __init__(self, spec: StageSpec, graph: Graph, plan: Plan) -> None:
         self.spec, self.name, self.place = spec, spec.name, plan.stages[spec.name]
-        producers = sum(1 if name == INPUT else plan.stages[name].most for name in spec.after)
-        self.inbox = Inbox(spec.queue, producers + self.place.most)
+        self.inbox = Inbox(spec.queue)
+        self.resize(plan)
+        self.target = self.place.share
+        """The replicas that would keep it at the pace of the other stages."""
         self.costs = Costs()
         self.grace = (0.0 if spec.local else _GRACE) if spec.grace is None else spec.grace
         # An accelerator must never wait for a core.
@@ -55,6 +63,7 @@ class Pool:
         self.bound = next((one for one in bounded if self.name in one.readers), None)
         self.paces = next((one for one in bounded if self.name in one.publishers), None)
         self.lock_step = self.paces is not None and self.paces.lag == 0
+        self.keeps_order = self.lock_step or spec.stateful or spec.gang
         self.join = join.name if (join := graph.join_of(self.name)) else None
         self.consumers: list[Pool] = []
         self.limits: list[Inbox] = []
@@ -64,9 +73,15 @@ class Pool:
         self.starting: dict[int, Replica] = {}
         self.idle: dict[int, Replica] = {}
         self.busy: dict[int, Replica] = {}
+        self.unqueued: dict[int, Replica] = {}
+        """The busy replicas with no second call."""
         self.warm: Counter[Hashable] = Counter()
         self.launches: Counter[int] = Counter()
         self.failed_starts: Counter[int] = Counter()
+        self.startup_seconds = 0.0
+        self.paused_until = -math.inf
+        self.next_deadline = math.inf
+        """No call passes its time limit before this."""
         self.disabled = False
         self.clock = 0.0
         """Core-seconds used, divided by weight."""
@@ -77,17 +92,49 @@ class Pool:
         self.seconds: dict[str, float] = dict.fromkeys(("busy", "starved", "blocked", "waiting", "startup"), 0.0)
         self.counts = dict.fromkeys(("items", "failed", "dropped", "retried", "calls", "deaths"), 0)
 
-    def launch(self) -> Replica:
-        number = next(one for one in range(self.place.most) if one not in self.replicas)
-        replica = Replica(ReplicaId(self.name, number, self.launches[number]))
+    def resize(self, plan: Plan) -> None:
+        self.place = plan.stages[self.name]
+        producers = sum(1 if name == INPUT else plan.stages[name].most for name in self.spec.after)
+        self.inbox.size_for(producers + self.place.most * self.place.members)
+
+    def launch(self, now: float) -> Replica:
+        number = next(one for one in itertools.count() if one not in self.replicas)
+        replica = Replica(ReplicaId(self.name, number, self.launches[number]), now)
         self.launches[number] += 1
         self.replicas[number] = self.starting[number] = replica
         return replica
 
-    def settle(self, replica: Replica) -> None:
+    def settle(self, replica: Replica, now: float) -> None:
         """File a replica that is up as busy or idle."""
         self._unfile(replica)
+        replica.since = now
         (self.busy if replica.flights else self.idle)[replica.id.number] = replica
+        if len(replica.flights) == 1:
+            self.unqueued[replica.id.number] = replica
+        if replica.flights and self.spec.timeout:
+            self.next_deadline = min(self.next_deadline, self.deadline(replica.flights[0]))
+
+    def deadline(self, flight: Flight) -> float:
+        # An automatic batch is meant to last a moment, so one item's limit is ample for all of it.
+        items = 1 if self.spec.batch == "auto" else max(1, math.ceil(len(flight.items) / self.place.members))
+        return flight.began + items * (self.spec.timeout or math.inf)
+
+    def is_smallest(self, flight: Flight) -> bool:
+        """Its items cannot be tried apart."""
+        return len(flight.items) <= self.place.members or self.lock_step
+
+    def land(self, replica: Replica, seconds: float, now: float) -> Flight:
+        """Take a replica's oldest call off the books."""
+        flight = replica.flights.popleft()
+        self.seconds["busy"] += seconds
+        self.promise(-flight.promised[0], -flight.promised[1])
+        if flight.charged and not flight.scope.job.closed:
+            self.clock += self.charge(seconds, flight.scope) - flight.charged
+        if self.spec.source and not flight.save_only:
+            flight.scope.taps[self.name].calling[replica.id.number] -= 1
+        if replica.flights:
+            replica.flights[0].began = now
+        return flight
 
     def remove(self, replica: Replica) -> None:
         self._unfile(replica)
@@ -95,7 +142,7 @@ class Pool:
         self.warm.subtract(replica.warm)
 
     def _unfile(self, replica: Replica) -> None:
-        for group in (self.starting, self.idle, self.busy):
+        for group in (self.starting, self.idle, self.busy, self.unqueued):
             group.pop(replica.id.number, None)
 
     def promise(self, items: int, size: int) -> None:
@@ -103,8 +150,9 @@ class Pool:
             inbox.promised_items += items
             inbox.promised_bytes += size
 
-    def weight(self, scope: Scope) -> float:
-        return max(scope.weights.get(self.name, self.spec.weight or 0.0), 1e-3)
+    def charge(self, seconds: float, scope: Scope) -> float:
+        """What a call adds to the stage's clock."""
+        return seconds * max(self.place.held, 1) / max(scope.weights.get(self.name, self.spec.weight or 0.0), 1e-3)
 
     def pass_time(self, seconds: float) -> None:
         self.seconds[self.idleness] += seconds * len(self.idle)
@@ -115,9 +163,9 @@ class Pool:
         times = self.seconds | {"busy": self.seconds["busy"] + running}
         return {
             "device": self.place.device,
-            "replicas": len(self.launches),
+            "replicas": len(self.launches) * self.place.members,
             **self.counts,
-            **{f"{name}_seconds": round(seconds, 4) for name, seconds in times.items()},
+            **{f"{name}_seconds": round(seconds * self.place.members, 4) for name, seconds in times.items()},
             "queued": self.inbox.items,
         }
 

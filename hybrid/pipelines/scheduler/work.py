@@ -72,6 +72,9 @@ class Job:
     dropped: bool = False
     values: list[Any] = field(default_factory=list)
     files: dict[str, Any] = field(default_factory=dict)
+    source: Parcel | None = None
+    """On a cluster, the input itself, from which whatever a lost node takes can be made again."""
+    replays: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -108,4 +111,6 @@ class Item:
     """The largest batch that it may join. Halving it finds the bad item in a batch that raised."""
     suspect: bool = False
     """It was on a worker that died, so it runs with nothing beside or behind it."""
+    avoid: str = ""
+    """The node on which it last failed."""
     serial: int = 0

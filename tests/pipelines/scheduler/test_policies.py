@@ -203,13 +203,13 @@ def learning(learner, save_every):
 
 def test_a_stage_with_state_finishes_its_call_and_saves_when_interrupted():
     simulation = Simulation(learning(Learner(), 100), seconds=lambda call: 1, interrupt_at=5.5).run()
-    assert [(call.inputs, call.save) for call in simulation.calls_of("learn") if call.save] == [(None, True)]
+    assert [call.inputs for call in simulation.calls_of("learn") if call.save] == [[("counting", 0, 0)], None]
     assert len(simulation.values()) == len(simulation.calls_of("learn")) - 1
 
 
-def test_a_stage_with_state_is_never_restarted_blank():
-    simulation = Simulation(learning(Learner(crash_at=10), 100), seconds=lambda call: 1).run()
-    assert (simulation.end.ending, simulation.end.stage) == ("failed", "learn")
-    simulation = Simulation(learning(Learner(crash_at=10), 4), seconds=lambda call: 1).run()
+@pytest.mark.parametrize("save_every", [4, 100])
+def test_a_stage_with_state_is_never_restarted_blank(save_every):
+    simulation = Simulation(learning(Learner(crash_at=10), save_every), seconds=lambda call: 1).run()
+    assert simulation.calls_of("learn")[0].save
     assert simulation.end.ending == "finished"
     assert "last saved state" in simulation.notices[0].text

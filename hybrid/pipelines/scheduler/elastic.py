@@ -1,0 +1,118 @@
+"""How many replicas each stage should have: from measured costs, the cores that keep every stage at one pace."""
+
+import math
+
+from hybrid.pipelines.graph import INPUT
+from hybrid.pipelines.scheduler.flow import Flow
+from hybrid.pipelines.scheduler.messages import Decision, Kill, Launch, Want
+from hybrid.pipelines.scheduler.offers import batch_limit, room
+from hybrid.pipelines.scheduler.pool import Pool
+
+_BALANCE_SECONDS = 0.25
+# A stage that feeds the bottleneck at exactly its pace would never refill the queue after a slow item.
+_HEADROOM = 1.25
+_LEAST_LINGER = 10.0
+_LINGER_PER_STARTUP = 10
+_WANT_SECONDS = 5.0
+# A new node takes minutes to come, so it is asked for only if each of its cores or GPUs would have this much to do.
+_WORTH_A_NODE = 60.0
+
+
+class Elastic:
+    def __init__(self, flow: Flow, decisions: list[Decision]) -> None:
+        self._flow, self._decisions = flow, decisions
+        self._pools = list(flow.pools.values())
+        self._balanced = self._asked = -math.inf
+        self._want = Want(0, 0)
+
+    def adjust(self, local_only: bool) -> None:
+        now = self._flow.now
+        if now - self._balanced >= _BALANCE_SECONDS:
+            self._balanced = now
+            self._balance()
+            self._retire()
+        pools = [pool for pool in self._pools if pool.spec.local or not local_only]
+        # Ray places GPU shares as they come, so the largest go first, as in placement.
+        for pool in sorted(pools, key=lambda one: -one.place.gpus):
+            while len(pool.replicas) < pool.place.least and not pool.disabled:
+                self._decisions.append(Launch(pool.launch(now).id))
+        for pool in pools:
+            while self._needs_replica(pool):
+                self._decisions.append(Launch(pool.launch(now).id))
+
+    def _needs_replica(self, pool: Pool) -> bool:
+        if len(pool.replicas) >= pool.place.most or pool.idle or self._flow.is_short_of_memory:
+            return False
+        if pool.inbox.items <= len(pool.starting) * batch_limit(pool) or not room(pool, 1):
+            return False
+        taken = sum((len(one.busy) + len(one.starting)) * one.place.held for one in self._pools)
+        return len(pool.replicas) < pool.target or self._flow.plan.cores - taken >= pool.place.cores
+
+    def _loads(self) -> dict[Pool, float]:
+        """The seconds that one input costs a replica of each stage. They are 0 until the stage has been measured."""
+        items: dict[str, float] = {}
+        given = {INPUT: 1.0}
+        for pool in self._pools:
+            spec = pool.spec
+            arriving = items[spec.join] if spec.join else sum(given[name] for name in spec.after)
+            items[spec.name] = 1.0 if spec.source else arriving
+            given[spec.name] = items[spec.name] * pool.costs.fan_out
+        return {pool: items[pool.name] * pool.costs.item_seconds for pool in self._pools}
+
+    def _balance(self) -> None:
+        loads = self._loads()
+        # A queue that drops holds nobody back, so its stage sets no pace.
+        limits = [
+            pool.place.most / load
+            for pool, load in loads.items()
+            if load and not pool.place.elastic and pool.inbox.keep == "all"
+        ]
+        pace = _HEADROOM * min(limits, default=math.inf)
+        core_seconds = sum(load * pool.place.held for pool, load in loads.items())
+        rate = min(pace, self._flow.plan.cores / core_seconds) if core_seconds else pace
+        drained = {INPUT} if self._flow.input_ended else set()
+        for pool, load in loads.items():
+            if not (pool.spec.source or pool.busy or pool.inbox.items) and drained.issuperset(pool.spec.after):
+                drained.add(pool.name)
+            if not pool.place.elastic:
+                pool.target = pool.place.most
+            elif pool.name in drained:
+                pool.target = 1
+            elif load and pool.place.cores:
+                pool.target = max(1, min(math.ceil(rate * load - 1e-6), pool.place.most))
+            else:
+                pool.target = pool.place.share
+        if self._flow.plan.is_cluster and self._flow.now - self._asked >= _WANT_SECONDS:
+            self._ask(pace * core_seconds if core_seconds else 0.0)
+
+    def _ask(self, cores_at_pace: float) -> None:
+        """Say what more hardware could be put to use."""
+        flow = self._flow
+        self._asked = flow.now
+        cpus = gpus = 0.0
+        for pool in self._pools:
+            replicas = pool.place.least
+            if pool.spec.follows_machine and (pool.place.elastic or pool.place.gpus):
+                replicas = len(pool.busy) + int(pool.inbox.items * min(1.0, pool.costs.item_seconds / _WORTH_A_NODE))
+                # The queue shows only the start of a long input.
+                if not flow.input_ended and flow.now >= _WORTH_A_NODE and pool.inbox.items > len(pool.replicas):
+                    replicas = max(replicas, 2 * len(pool.busy))
+            cpus += replicas * pool.place.held
+            gpus += replicas * pool.place.members * pool.place.gpus
+        fixed = sum(pool.place.least * pool.place.held for pool in self._pools)
+        want = Want(math.ceil(min(cpus, max(cores_at_pace, fixed))), math.ceil(gpus - 1e-6))
+        if want != self._want:
+            self._want = want
+            self._decisions.append(want)
+
+    def _retire(self) -> None:
+        """End replicas that are not needed, and give their memory back."""
+        for pool in self._pools:
+            linger = max(_LEAST_LINGER, _LINGER_PER_STARTUP * pool.startup_seconds)
+            # Work goes to the replica that was last busy, so a surplus collects at the front.
+            for replica in list(pool.idle.values()):
+                is_stale = self._flow.is_short_of_memory or self._flow.now - replica.since >= linger
+                if len(pool.replicas) <= (max(pool.target, pool.place.least) if is_stale else pool.place.most):
+                    break
+                pool.remove(replica)
+                self._decisions.append(Kill(replica.id))
