@@ -99,6 +99,9 @@ class Elastic:
                     replicas = max(replicas, 2 * len(pool.busy))
             cpus += replicas * pool.place.held
             gpus += replicas * pool.place.members * pool.place.gpus
+        if not all(pool.costs.calls for pool in self._pools):
+            # A stage that has not been measured yet may turn out to set the pace.
+            cpus = min(cpus, 2 * flow.plan.cores)
         fixed = sum(pool.place.least * pool.place.held for pool in self._pools)
         want = Want(math.ceil(min(cpus, max(cores_at_pace, fixed))), math.ceil(gpus - 1e-6))
         if want != self._want:

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 from hybrid.cluster.machine import Machine, Node
-from hybrid.pipelines.placement import place
+from hybrid.pipelines.placement import place, resize
 from hybrid.pipelines.scheduler import messages as m
 from hybrid.pipelines.scheduler.core import Scheduler
 
@@ -28,7 +28,11 @@ class Simulation:
     def __init__(self, pipeline, inputs=(), cpus=2, gpus=0, serial=False, seconds=None, seed=0, **options):
         self.graph = pipeline._graph
         self.graph.check()
-        self.plan = place(self.graph, Machine(cpus, (Node(gpus, 1 << 40),)), serial)
+        self.nodes = [f"node{number}" for number in range(options.pop("nodes", 0))]
+        self.store = options.pop("store", 0)
+        self.plan = place(self.graph, self.machine(cpus, gpus), serial)
+        self.node_losses = options.pop("node_losses", 0)
+        self.homes, self.lost, self.wants = {}, {}, []
         self.random = random.Random(seed)
         self.seconds = seconds or (lambda call: 0.01 * max(1, len(call.inputs or ())))
         self.startup = options.pop("startup", 0.0)
@@ -47,6 +51,23 @@ class Simulation:
         self._agenda, self._order = [], itertools.count()
         self._ended = defaultdict(set)
 
+    def machine(self, cpus, gpus):
+        return Machine(cpus, (Node(gpus, 1 << 40, store=self.store, id="".join(self.nodes)),))
+
+    def resize(self, cpus, gpus=0):
+        self.plan = resize(self.graph, self.plan, self.machine(cpus, gpus))
+        self.scheduler.handle(self.now, m.Resized(self.plan))
+
+    def node_of(self, replica):
+        return self.nodes[(replica.number + replica.restarts) % len(self.nodes)] if self.nodes else ""
+
+    def lose_node(self):
+        """Its workers die, the tuples that they made are gone, and an empty node takes its place."""
+        node = self.random.choice(self.nodes)
+        self.lost |= self.homes.pop(node, {})
+        for replica in [one for one in self.running if self.node_of(one) == node]:
+            self.kill(replica)
+
     def parcel(self, value, producer):
         stages = self.graph.consumers(producer)
         keys = {stage.name: stage.key(value) for stage in stages if stage.key}
@@ -61,6 +82,8 @@ class Simulation:
             self.at(self.interrupt_at, lambda: self.scheduler.handle(self.now, m.Interrupt()))
         for _ in range(self.deaths):
             self.at(self.random.expovariate(3), self.kill_somebody)
+        for _ in range(self.node_losses):
+            self.at(self.random.expovariate(1), self.lose_node)
         for _ in range(200_000):
             while self.scheduler.wants_input():
                 self.admit()
@@ -92,7 +115,9 @@ class Simulation:
                 assert replica not in self.running
                 self.launches.append((self.now, replica))
                 self.running[replica] = deque()
-                self.at(self.startup, lambda: self.scheduler.handle(self.now, m.Ready(replica)))
+                self.at(
+                    self.startup, lambda: self.scheduler.handle(self.now, m.Ready(replica, node=self.node_of(replica)))
+                )
             case m.Call():
                 self.calls.append((self.now, decision))
                 self.running[decision.replica].append(decision)
@@ -105,6 +130,8 @@ class Simulation:
                 self.resolved.append(decision)
             case m.Notice():
                 self.notices.append(decision)
+            case m.Want():
+                self.wants.append(decision)
             case m.Finish():
                 self.end = decision
 
@@ -119,11 +146,16 @@ class Simulation:
         spec = self.graph[call.replica.stage]
         event = m.Returned(call.replica, seconds)
         try:
-            if call.inputs is not None and call.scope not in self._ended[call.replica]:
+            if any(id(one) in self.lost for given in call.inputs or () for one in flat(given)):
+                event = m.Lost(call.replica)
+            elif call.inputs is not None and call.scope not in self._ended[call.replica]:
                 view = SimpleNamespace(
                     sim=self, event=event, replica=call.replica, scope=call.scope, inputs=call.inputs
                 )
                 event.results = [spec.stage(one, view) for one in ([call.inputs] if spec.source else call.inputs)]
+                made = [parcel.payload for one in event.results for parcel in one.outputs]
+                home = self.homes.setdefault(self.node_of(call.replica), {})
+                home |= {id(one): one for one in made if self.node_losses and isinstance(one, tuple)}
                 if any(one.stop or one.done for one in event.results):
                     self._ended[call.replica].add(call.scope)
         except Raise:
@@ -139,20 +171,24 @@ class Simulation:
 
     def kill_somebody(self):
         if self.running:
-            replica = self.random.choice(sorted(self.running))
+            self.kill(self.random.choice(sorted(self.running)))
+
+    def kill(self, replica):
+        if replica in self.running:
             self.running[replica].clear()
             self.scheduler.handle(self.now, m.Died(replica, m.Fault("killed")))
 
     def check(self):
         assert all(len(queue) <= 2 for queue in self.running.values())
         counts = Counter(replica.stage for replica in self.running)
-        assert all(count <= self.plan.stages[name].most for name, count in counts.items())
+        assert self.nodes or all(count <= self.plan.stages[name].most for name, count in counts.items())
         busy = [self.graph[replica.stage] for replica, queue in self.running.items() if queue]
         places = [self.plan.stages[spec.name] for spec in busy if spec.weight is not None]
-        cores = sum(one.cores for one in places if not one.gpus)
+        held = [one.held for one in places if one.cores and not one.gpus]
+        cores = sum(held)
         self.most_cores = max(self.most_cores, cores)
         if not self.scheduler.flow.end:
-            assert cores <= self.plan.cores
+            assert cores <= self.plan.cores or len(held) == 1
             assert not self.plan.serial or sum(not spec.local for spec in busy) <= 1
         assert not self.graph.window or len(self.scheduler.flow.jobs) <= self.graph.window
         for name, pool in self.scheduler.pools.items():
@@ -165,6 +201,14 @@ class Simulation:
 
     def values(self):
         return [value for one in self.resolved for value in one.values]
+
+
+def flat(payload):
+    return payload if isinstance(payload, list) else [payload]
+
+
+def costs(**each):
+    return lambda call: each[call.replica.stage] * max(1, len(call.inputs or ()))
 
 
 def give(call, *values):

@@ -7,11 +7,7 @@ import pytest
 from hybrid.pipelines import Pipeline, Queue
 from hybrid.pipelines.scheduler import messages as m
 from hybrid.pipelines.scheduler.offers import PATIENCE
-from tests.pipelines.scheduler.simulation import Counting, Crash, Raise, Simulation, give, same, split
-
-
-def costs(**each):
-    return lambda call: each[call.replica.stage] * max(1, len(call.inputs or ()))
+from tests.pipelines.scheduler.simulation import Counting, Crash, Raise, Simulation, costs, give, same, split
 
 
 def forever(batch, call):

@@ -152,6 +152,39 @@ def test_each_input_gives_exactly_its_results_or_fails_for_its_own_fault(pipelin
 
 
 @seeded
+@given(graphs(trouble=[0]), machines(), st.integers(1, 3), st.sampled_from([0, 300]))
+def test_whatever_lost_nodes_take_is_made_again_and_delivered_once(pipeline, machine, nodes, store):
+    simulation = Simulation(pipeline, range(20), nodes=nodes, node_losses=4, store=store, **machine).run()
+    for fate in fates(simulation):
+        assert (fate.status, Counter(fate.values)) == ("done", Counter(expected(simulation.graph, INPUT, fate.index)))
+    assert simulation.admitted == 20
+    assert_books_are_closed(simulation)
+
+
+@seeded
+@given(st.data(), machines(), st.integers(2, 4), stage_options())
+def test_a_gang_never_waits_for_items_that_cannot_come(data, machine, members, options):
+    pipeline = data.draw(graphs(trouble=[0]))
+    options |= {"replicas": members, "key": None, "gpus": 0}
+    pipeline.stage(Step("gang", "map", 0), "gang", gang=True, retries=10, **options)
+    simulation = Simulation(pipeline, range(11), **machine | {"serial": False}).run()
+    for fate in fates(simulation):
+        assert Counter(fate.values) == Counter(expected(simulation.graph, INPUT, fate.index))
+
+
+@seeded
+@given(machines(), st.integers(0, 2), st.integers(1, 3), st.sampled_from([1, "auto"]))
+def test_a_gang_in_a_loop_always_gets_equal_shares(machine, lag, each, batch):
+    def learn(value, call):
+        return m.Result(stop=True) if value[2] > 8 else same(value, call)
+
+    pipeline = Pipeline("loop").source(Counting(999), "collect", replicas=2 * each, retries=9)
+    pipeline.stage(learn, replicas=2, gang=True, batch=batch, retries=9).feedback("w", "learn", "collect", lag)
+    simulation = Simulation(pipeline, **machine | {"serial": False}).run()
+    assert {len(call.inputs) % 2 for call in simulation.calls_of("learn")} == {0}
+
+
+@seeded
 @given(graphs(lossy=True, trouble=[0]), machines(), st.integers(0, 25))
 def test_lossy_queues_never_double_an_item_and_count_what_they_lose(pipeline, machine, count):
     simulation = Simulation(pipeline, range(count), **machine).run()
