@@ -17,12 +17,13 @@ commands:
   run sat FILE...     solve DIMACS formulas
   run FILE.py:NAME    run a pipeline of your own
   eval RUN            score a trained policy
+  report RUN          write a run's report.html, also while it is live
   download NAME       fetch AlphaFold2's parameters or a sequence database
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("eval", "download")
+_COMMANDS = ("report", "eval", "download")
 
 
 def main(argv: list[str] | None = None) -> int:

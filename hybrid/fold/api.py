@@ -17,6 +17,7 @@ from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 from hybrid.fold.inputs.a3m import read_msa
 from hybrid.fold.inputs.queries import Limits, Query, read_queries
 from hybrid.fold.pipeline import build_alphafold, build_draft, build_search
+from hybrid.fold.report import description
 from hybrid.fold.results import FoldResult, Results
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.database import Shard, plan_shards
@@ -93,6 +94,7 @@ def run(config: FoldConfig) -> FoldResult:
                     results.fail(query, query.error or f'"{query.id}": {outcome.error}')
 
         try:
+            method.pipeline.describe(**description(config, len(groups)))
             method.pipeline.run(items(), config, out=folder, on_result=settle)
         finally:
             result = results.write_table(queries)

@@ -11,6 +11,7 @@ from typing import Literal
 from hybrid.errors import HybridError
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.inputs.queries import Query
+from hybrid.fold.report import notebook_html
 from hybrid.fold.store import Relaxation, Slot, Store, Summary
 from hybrid.runs.folder import RunFolder
 from hybrid.runs.progress import say
@@ -52,6 +53,9 @@ class FoldResult:
     @property
     def failures(self) -> list[Row]:
         return [row for row in self.table if row.status == "failed"]
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self.folder, [asdict(row) for row in self.table])
 
 
 class Results:

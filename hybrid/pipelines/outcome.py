@@ -1,11 +1,19 @@
 """What goes into a run and what comes out of it."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from hybrid.runs.wording import duration
+
+if TYPE_CHECKING:
+    from hybrid.runs.history import History
 
 RunStatus = Literal["done", "partial", "failed", "interrupted"]
+
+_SHOWN_OUTCOMES = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Run:
     summary: dict[str, Any] = field(repr=False)
     """As in `summary.json`."""
     folder: Path | None
+    history: "History" = field(repr=False, compare=False)
+    """What the report draws."""
 
     @property
     def results(self) -> list[Any]:
@@ -49,6 +59,24 @@ class Run:
     @property
     def failures(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.status == "failed"]
+
+    def _repr_html_(self) -> str:
+        from hybrid.runs.report import fragment, table, tag
+        from hybrid.runs.report.page import badge, figure_charts, stage_table
+        from hybrid.runs.report.timeline import timeline
+
+        shown = sorted(self.outcomes, key=lambda outcome: outcome.status != "failed")[:_SHOWN_OUTCOMES]
+        rows = [(one.name, one.status, one.error or ", ".join(map(reprlib.repr, one.values[:5]))) for one in shown]
+        more = len(self.outcomes) - len(shown)
+        return fragment(
+            tag("p", tag("b", self.summary["pipeline"]), " ", badge(self.status), " ", duration(self.history.now)),
+            tag("p", self.summary["verdict"]["text"]),
+            timeline(self.history) if self.history.tracks else None,
+            stage_table(self.summary["stages"]),
+            figure_charts(self.history),
+            table(("Input", "Status", "Result"), rows) if rows else None,
+            tag("p.note", f"and {more:,} more in .outcomes") if more else None,
+        )
 
 
 class Interrupted(KeyboardInterrupt):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -13,6 +13,7 @@ from hybrid.errors import UsageError
 from hybrid.pipelines.graph import INPUT, FeedbackSpec, Graph, Queue, StageSpec, is_count, require
 from hybrid.pipelines.outcome import Outcome, Run
 from hybrid.runs.config import RunConfig, build_config, config_fields, unknown_setting
+from hybrid.runs.description import Description
 from hybrid.runs.folder import RunFolder
 
 
@@ -55,7 +56,7 @@ class Pipeline:
     def __init__(self, name: str, *, settings: Any = None, window: int | None = None, boot_after: float = 0) -> None:
         require(window is None or is_count(window), f"window must be at least 1, not {window}")
         self._graph = Graph(name=name, window=window, boot_after=boot_after)
-        self._settings = settings
+        self._settings, self._description = settings, Description()
 
     @property
     def name(self) -> str:
@@ -104,6 +105,13 @@ class Pipeline:
         self._graph = dataclasses.replace(self._graph, scoped=True, scope_limit=time_limit, window=at_once)
         return self
 
+    def describe(self, **facts: Any) -> Self:
+        """Tell the progress display, the verdict and the report what they cannot measure: `Description`'s fields."""
+        for fact in facts.keys() - Description.__annotations__.keys():
+            raise UsageError(f"describe: {unknown_setting(fact, Description.__annotations__)}")
+        self._description = dataclasses.replace(self._description, **facts)
+        return self
+
     def run(
         self,
         items: Iterable[Any] = (),
@@ -134,7 +142,11 @@ class Pipeline:
                 # A saved state cannot be redone in part, so it is tied to the settings that made it.
                 identity = {"stages and settings": settings} if any(spec.stateful for spec in graph.stages) else {}
                 folder = stack.enter_context(RunFolder.open(Path(config.out), self.name, config, identity))
-            recorder = stack.enter_context(contextlib.closing(Recorder(graph, folder, config.quiet, on_result)))
+            description = self._description
+            if graph.takes_input and isinstance(items, Sized):
+                description = dataclasses.replace(description, total=len(items))
+            recorder = Recorder(graph, description, folder, config.quiet, on_result)
+            stack.callback(recorder.close)
             return drive(graph, config, Feed(graph, items, settings, recorder), recorder, shared, time_limit)
 
     def _fingerprint(self, config: RunConfig, shared: Any) -> str:

@@ -1,39 +1,57 @@
 """The driver's bookkeeping: outcomes for the caller, and everything that goes into the run folder."""
 
 import json
+import math
+import os
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from hybrid.pipelines.drivers.host import Report
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.outcome import Outcome, Run, RunStatus
-from hybrid.pipelines.scheduler.messages import Finish, Notice, Resolved
+from hybrid.pipelines.scheduler.messages import Call, Finish, Lost, Notice, Resolved
 from hybrid.runs import plain
+from hybrid.runs.description import Description
 from hybrid.runs.files import JsonLines
 from hybrid.runs.folder import FORMAT_VERSION, RunFolder
+from hybrid.runs.history import History
 from hybrid.runs.ledger import Entry, Ledger
-from hybrid.runs.progress import progress_line, say
+from hybrid.runs.progress import Progress, say
+from hybrid.runs.status import Gauge
+from hybrid.runs.verdict import judge
 
 _SYNC_SECONDS = 1.0
-# A long run prints less often, so that its log stays readable.
-_PROGRESS_SECONDS = 5.0, 60.0
+_COUNT_SECONDS = 0.2
+# The counts that a killed run leaves behind are at most this old: the first, or a tenth of the run, or the second.
+_CHECKPOINT_SECONDS = 1.0, 30.0
+# For the parts of a report that can be left out, when somebody is waiting for the run to stop.
+_HURRIED_REPORT_SECONDS = 0.25
 _MOST_WARNINGS = 100
 
 
 class Recorder:
     def __init__(
-        self, graph: Graph, folder: RunFolder | None, quiet: bool, on_result: Callable[[Outcome], object] | None
+        self,
+        graph: Graph,
+        description: Description,
+        folder: RunFolder | None,
+        quiet: bool,
+        on_result: Callable[[Outcome], object] | None,
     ) -> None:
         self._graph, self._folder, self._quiet, self._on_result = graph, folder, quiet, on_result
         self._began = time.monotonic()
         self._open: dict[int, tuple[str, str]] = {}
         self._outcomes: list[Outcome] = []
         self._counts: Counter[str] = Counter(done=0, failed=0, dropped=0, timeout=0, resumed=0)
-        self._figures: dict[str, Any] = {}
+        self._description, self._history = description, History()
+        self._progress: Progress | None = None
+        self._is_hurried = False
         self._warned: set[str] = set()
-        self._synced = self._shown = 0.0
+        self._synced = self._checkpointed = 0.0
         self._ledger = Ledger(folder.path / "ledger.jsonl") if folder else None
         self._events = JsonLines(folder.path / "events.jsonl") if folder else None
         if folder:
@@ -50,8 +68,40 @@ class Recorder:
         return time.monotonic() - self._began
 
     def log(self, event: str, **fields: Any) -> None:
+        if event == "kill":
+            self._cut(fields["stage"], fields["replica"])
+        record = {"t": round(self.now(), 4), "event": event, **fields}
+        self._history.add(record)
         if self._events:
-            self._events.append({"t": round(self.now(), 4), "event": event, **fields})
+            self._events.append(record)
+
+    def _cut(self, stage: str, replica: int) -> None:
+        """A call that never returns, such as that of a lane that lost, took its time all the same."""
+        track = self._history.tracks[stage, replica]
+        if track.calls:
+            seconds = round(self.now() - track.calling_since, 4)
+            self.log("cut", stage=stage, replica=replica, seconds=seconds, cold=track.calls[0])
+
+    def started(self, time_limit: float | None) -> None:
+        """Called once `start` is logged."""
+        self.log(
+            "description",
+            **self._description.record(),
+            section=getattr(self._description.section, "__module__", ""),
+            limit=time_limit and float(time_limit),
+            scope_limit=self._graph.scope_limit and float(self._graph.scope_limit),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        if self._folder and self._events:
+            self._events.flush()
+            self._folder.at_close = self._write_report
+        if not self._quiet:
+            gauge = Gauge(self._graph.name, self._history)
+            self._progress = Progress(lambda: gauge.read(self.now()))
+
+    def sent(self, call: Call) -> None:
+        self._history.sent(self.now(), call.replica.stage, call.replica.number, call.cold)
 
     def note(self, text: str) -> None:
         say(text, self._quiet)
@@ -96,6 +146,8 @@ class Recorder:
             stage=resolved.stage,
             seconds=resolved.seconds,
         )
+        if self._graph.scoped and resolved.index is not None:
+            self.log("scope", input=name, status=outcome.status, stage=outcome.stage, seconds=round(outcome.seconds, 4))
         if fault:
             self.log("failure", input=name, stage=resolved.stage, error=fault.message, traceback=fault.traceback)
             if not self._on_result:
@@ -132,13 +184,18 @@ class Recorder:
         """Record what a worker says, before the scheduler acts on it."""
         event = report.event
         stage, replica = event.replica.stage, event.replica.number
+        if isinstance(event, Lost):
+            self._history.tracks[stage, replica].calls.popleft()
         if report.printed:
             say(report.printed.rstrip("\n"), self._quiet)
         for text in report.warnings:
             self.warn(text, stage=stage)
         for figures in report.figures:
-            self._figures |= figures
             self.log("figures", stage=stage, replica=replica, figures=figures)
+        for gpu in dict.fromkeys(sample.gpu for sample in report.gpu_samples):
+            now, own = self.now(), (one for one in report.gpu_samples if one.gpu == gpu)
+            samples = [(round(max(now - one.age, 0), 2), one.percent, one.gibibytes) for one in own]
+            self.log("gpu", gpu=gpu, samples=samples)
         if report.state is not None:
             self.states[stage] = report.state
             if self._folder:
@@ -148,18 +205,40 @@ class Recorder:
     def tick(self, stages: Callable[[], dict[str, dict[str, Any]]]) -> None:
         now = self.now()
         is_due = now - self._synced >= _SYNC_SECONDS
-        if self._ledger and self._events:
+        if self._ledger:
             self._ledger.flush(durably=is_due)
-            if is_due:
-                self.log("queues", items={name: stage["queued"] for name, stage in stages().items()})
+        if is_due or now - self._history.counted_at >= _COUNT_SECONDS:
+            self._history.count(now, stages(), dict(self._counts))
+            # The first minute has more samples, or a short run would have hardly any.
+            if is_due or now < 60:
+                self.log("queues", items={name: stage["queued"] for name, stage in self._history.stages.items()})
+        if is_due:
+            self._synced = now
+            if now - self._checkpointed >= min(max(_CHECKPOINT_SECONDS[0], now / 10), _CHECKPOINT_SECONDS[1]):
+                self._checkpoint(self._history.stages)
+            if self._events:
                 self._events.flush()
-        self._synced = now if is_due else self._synced
-        if now - self._shown >= min(max(_PROGRESS_SECONDS[0], now / 10), _PROGRESS_SECONDS[1]):
-            self._shown = now
-            self.note(progress_line(now, stages(), self._figures))
+
+    def _checkpoint(self, stages: Mapping[str, Mapping[str, Any]]) -> None:
+        """Log what the report of a live or killed run would otherwise lack."""
+        self._checkpointed = now = self.now()
+        calling = [
+            (*place, round(track.calling_since, 4))
+            for place, track in self._history.tracks.items()
+            if track.calls and now - track.calling_since > _SYNC_SECONDS / 2
+        ]
+        self.log("progress", stages=stages, outcomes=dict(self._counts), calling=calling)
 
     def finish(self, end: Finish, stages: dict[str, dict[str, Any]], cut_short: bool) -> Run:
         """`cut_short` says that the run ended with inputs left."""
+        if self._progress:
+            self._progress.close()
+        self._is_hurried = end.ending in ("interrupted", "timeout")
+        for place in list(self._history.tracks):
+            self._cut(*place)
+            self._history.tracks[place].calls.clear()
+        self._checkpoint(stages)
+        verdict = judge(self._history)
         status: RunStatus = "done"
         if end.ending == "interrupted":
             status = "interrupted"
@@ -174,18 +253,37 @@ class Recorder:
             "wall_seconds": round(self.now(), 3),
             "outcomes": dict(self._counts),
             "stages": stages,
+            "verdict": asdict(verdict),
         }
         if end.fault:
             summary["error"] = end.fault.message
             self.log("failure", input=None, stage=end.stage, error=end.fault.message, traceback=end.fault.traceback)
-        self.log("end", status=status)
+        self.log("end", status=status, verdict=verdict.text)
+        # After a failure the error is what matters, and the time of an instant answer needs no explaining.
+        if status != "failed" and (self._folder or self.now() >= 1):
+            self.note(verdict.text)
         if self._folder:
             self._folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
         self._outcomes.sort(key=lambda outcome: (outcome.index is None, outcome.index or 0))
         path = self._folder.path if self._folder else None
-        return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path)
+        return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path, history=self._history)
+
+    def _write_report(self) -> None:
+        """Called as the folder closes, when the caller has written its own files too."""
+        assert self._folder
+        try:
+            from hybrid.runs.report.writing import Report
+
+            seconds = _HURRIED_REPORT_SECONDS if self._is_hurried else math.inf
+            path = Report.of(self._folder.path, self._history, seconds).write(self._description.section)
+        except Exception as error:  # noqa: BLE001 - The run's results are safe, and are worth more than its report.
+            say(f"warning: no report was written: {error}")
+        else:
+            self.note(f"report: {path}")
 
     def close(self) -> None:
+        if self._progress:
+            self._progress.close()
         if self._ledger and self._events:
             try:
                 self._ledger.close()

@@ -9,6 +9,7 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.physics import Backend
+from hybrid.rl.report import evaluation_html
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.environments import Environments
 from hybrid.rl.tasks.task import Task
@@ -57,6 +58,16 @@ class Evaluation:
     measures: dict[str, float]
     """The task's own figures. For walking: `velocity_error` in m/s and `turn_error` in rad/s."""
     diverged: int
+
+    def _repr_html_(self) -> str:
+        figures = {
+            "Episodes": self.episodes,
+            "Return": f"{self.episode_return:,.1f} ± {self.return_std:,.1f}",
+            "Length": f"{self.episode_length:,.0f} steps",
+            "Survival": f"{self.survival:.0%}",
+            "Diverged": self.diverged or None,
+        }
+        return evaluation_html(self.task, figures, self.measures)
 
 
 def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options: Any) -> Evaluation:

@@ -7,6 +7,7 @@ collect ─▶ LEARN
 from hybrid.cluster.machine import Machine
 from hybrid.pipelines import Pipeline
 from hybrid.rl.checkpoint import STAGE
+from hybrid.rl.report import description
 from hybrid.rl.stages import WEIGHTS, Collect, Job, Learn
 
 # With fewer, a collector spends more time in Python than in physics.
@@ -36,5 +37,6 @@ def build(job: Job) -> Pipeline:
             memory=4 * floats * settings.replay * _COPIES_OF_A_ROLLOUT,
             save_every=config.checkpoint_every,
         )
+        .describe(**description(job.config, job.settings.steps))
         .feedback(WEIGHTS, STAGE, "collect", lag=settings.max_lag)
     )

@@ -16,6 +16,7 @@ from hybrid.rl.config import RLConfig
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.metrics import MetricsLog, Row
 from hybrid.rl.pipeline import build
+from hybrid.rl.report import training_html
 from hybrid.rl.settings import Preset
 from hybrid.rl.stages import Job
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
@@ -42,6 +43,9 @@ class Training:
     def episode_return(self) -> float:
         """The mean of the last 50 training episodes, exploration noise included. NaN if none has ended."""
         return self.metrics[-1]["episode_return"]
+
+    def _repr_html_(self) -> str:
+        return training_html(self.metrics)
 
 
 def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:

@@ -1,1 +1,1 @@
-"""The run folder: configuration, ledger, event log, summary and progress."""
+"""The run folder: configuration, ledger, event log, summary, progress and report."""

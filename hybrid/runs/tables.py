@@ -2,15 +2,21 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+import numbers
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+# A spreadsheet runs a cell that starts with one of these as a formula, and in East Asia with their wide forms too.
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@－＝＋＠]")
 
 
 def _cell(value: Any) -> Any:
-    # A spreadsheet runs a cell that starts with one of these as a formula. An apostrophe keeps it text.
-    if isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))):
-        return "'" + value
-    return value
+    """An apostrophe keeps text from being run. A path, or any other object that is no number, is text too."""
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    return f"'{value}" if _FORMULA.match(str(value)) else value
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence[Any]]) -> str:
@@ -23,3 +29,15 @@ def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence
         csv.writer(line, lineterminator="\r\n").writerow(map(_cell, cells))
         text.write(line.getvalue().removesuffix("\r\n") + "\n")
     return text.getvalue()
+
+
+def read_rows(path: Path) -> Iterator[dict[str, str]]:
+    """The rows of a table that `csv_text` wrote, without its apostrophes. A missing file has none."""
+    if not path.exists():
+        return
+    with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        rows = csv.reader(file)
+        columns = next(rows, [])
+        for row in filter(lambda cells: len(cells) == len(columns), rows):
+            cells = (cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell for cell in row)
+            yield dict(zip(columns, cells, strict=True))

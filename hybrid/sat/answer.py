@@ -82,3 +82,18 @@ class Result:
                 )
                 yield "".join(f"v {' '.join(map(str, line))}\n" for line in lines)
             yield "v 0\n"
+
+    def _repr_html_(self) -> str:
+        from hybrid.sat.report import answer_html
+
+        model = self.assignment
+        return answer_html(vars(self), next(model.chunks(), None) if model else None, model.declared if model else None)
+
+
+class Results(list[Result]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        from hybrid.sat.report import answers_html
+
+        return answers_html([vars(result) for result in self])

@@ -34,6 +34,10 @@ class GuidedSearch:
         """Whether any of the last candidate is still assumed. If none is, `advance` is plain CDCL."""
         return bool(self._assumed)
 
+    @property
+    def conflicts(self) -> int:
+        return int(self._solver.accum_stats()["conflicts"])
+
     def follow(self, candidate: Candidate) -> None:
         """Assume the candidate's most confident variables, most confident first. Ties fall at random."""
         order = np.lexsort((self._rng.random(self._variable_count), -candidate.confidence))

@@ -196,6 +196,8 @@ class Guided(_SlicedLane):
             seconds = time.perf_counter() - start
             if seconds > SLICE_SECONDS:
                 state["allowance"] += -seconds if assume else seconds / 2
+                if self.context.replica == 0:
+                    self.context.record(guided_conflicts=search.conflicts)
                 return None
 
     def _fallback(self, rng: np.random.Generator) -> Candidate | None:

@@ -15,7 +15,7 @@ from hybrid.runs.config import build_config
 from hybrid.runs.content import file_digest
 from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
-from hybrid.sat.answer import Result
+from hybrid.sat.answer import Result, Results
 from hybrid.sat.config import SatConfig
 from hybrid.sat.formula import Formula
 from hybrid.sat.pipeline import build
@@ -69,7 +69,7 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
             build(config, config.timeout).run(inputs, config, out=folder, on_result=record)
         finally:
             table.write()
-    return table.results
+    return Results(table.results)
 
 
 def find_formulas(inputs: Sequence[Path]) -> list[Path]:

@@ -14,6 +14,7 @@ from hybrid.pipelines import Pipeline, Queue
 from hybrid.sat.candidate import quality
 from hybrid.sat.config import SatConfig
 from hybrid.sat.lanes import BEST, Cdcl, Gradient, Guided, Walk
+from hybrid.sat.report import description
 
 FORMAT_VERSION = 1
 """Of the verdicts in a run's ledger. No setting changes whether a formula is satisfiable, so none redoes one."""
@@ -42,6 +43,7 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
     boot_after = 2.0 if "walk" in lanes else 0.1 if "cdcl" in lanes else 0.0
 
     pipeline = Pipeline("sat", settings=FORMAT_VERSION, boot_after=boot_after).scoped(time_limit=time_limit)
+    pipeline.describe(**description(config.lanes))
     if "cdcl" in lanes:
         pipeline.source(Cdcl(proofs, most_literals=fitting), local=True, weight=None, replicas=replicas(here))
     if has_gradient:

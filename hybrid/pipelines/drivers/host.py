@@ -14,6 +14,7 @@ from typing import Any
 
 from hybrid.cluster.machine import is_short_of_memory
 from hybrid.cluster.needs import first_problem
+from hybrid.cluster.utilisation import Sample, Sampler
 from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.drivers.blueprint import Blueprint, Role
 from hybrid.pipelines.drivers.packing import PackingError, Router, pack
@@ -48,6 +49,7 @@ class Report:
     figures: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     printed: str = ""
+    gpu_samples: list[Sample] = field(default_factory=list)
     state: bytes | None = None
     state_files: dict[str, bytes] = field(default_factory=dict)
     is_short_of_memory: bool = False
@@ -95,6 +97,7 @@ class Host:
         self, blueprint: Blueprint, replica: ReplicaId, state: bytes | None, rendezvous: tuple[str, int] | None = None
     ) -> Report:
         place = blueprint.place
+        self._sampler = Sampler(math.ceil(place.gpus)) if place.gpus else None
         self._context = Context(
             replica=replica.number,
             replicas=place.most * place.members,
@@ -226,7 +229,8 @@ class Host:
         self._printed.seek(0)
         self._printed.truncate()
         figures = json.loads(json.dumps(effects.figures, default=untagged)) if effects.figures else []
-        return Report(event, figures, [str(text) for text in effects.warnings], printed)
+        samples = self._sampler.take() if self._sampler else []
+        return Report(event, figures, [str(text) for text in effects.warnings], printed, samples)
 
 
 def _open(payload: Any) -> Any:

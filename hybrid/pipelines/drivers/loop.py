@@ -59,6 +59,7 @@ def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, share
         scheduler = Scheduler(graph, plan, parcel, limit, recorder.states)
         loop = _Loop(graph, plan, config.seed, session, scheduler, feed, recorder)
         loop.trace.start(graph, plan, machine, config.executor)
+        recorder.started(limit)
         end = loop.run(stack)
         loop.trace.end()
         if loop.error and not end.fault:
@@ -147,6 +148,7 @@ class _Loop:
         match decision:
             case Call():
                 self.trace.send(decision)
+                self._recorder.sent(decision)
                 self._crew.call(decision)
             case Resolved():
                 self.cut_short |= decision.cut_short

@@ -1,0 +1,288 @@
+"""One run, as its events tell it, in memory that does not grow with its length.
+
+A live run feeds its `History` as it logs, and `hybrid report` feeds one from `events.jsonl`, so both tell one story.
+"""
+
+import contextlib
+import json
+import math
+import mmap
+import re
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from hybrid.runs.description import Description
+from hybrid.runs.series import Coverage, Series
+from hybrid.runs.wording import shortened
+
+Event = Mapping[str, Any]
+
+_MOST_FIGURES = 48
+_MOST_PROBLEMS = 100
+_MOST_NAMED = 5
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 600, 2500
+_BOUNDARY = re.compile(rb',"event":"(?:start|end)"[,}]')
+
+
+@dataclass
+class Track:
+    """One replica's place in a stage, through all the workers that held it."""
+
+    starting: Coverage = field(default_factory=Coverage)
+    up: Coverage = field(default_factory=Coverage)
+    busy: Coverage = field(default_factory=Coverage)
+    cold: Coverage = field(default_factory=Coverage)
+    """The calls that were the first with their key."""
+    launched: float | None = None
+    ready: float | None = None
+    """Of the present worker. Both are None between workers."""
+    calls: deque[bool] = field(default_factory=deque)
+    """Whether each call in flight is cold. Only a live run knows them."""
+    calling_since: float = 0.0
+    losses: list[float] = field(default_factory=list)
+
+    def end(self, now: float) -> None:
+        if self.launched is not None and self.ready is None:
+            self.starting.add(self.launched, now)
+        elif self.ready is not None:
+            self.up.add(self.ready, now)
+        self.launched = self.ready = None
+        self.calls.clear()
+
+
+@dataclass
+class Problem:
+    """A failure or a warning, with all its repeats."""
+
+    kind: str
+    stage: str | None
+    text: str
+    traceback: str
+    first_at: float
+    count: int = 0
+    inputs: list[str] = field(default_factory=list)
+
+
+class History:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.start: Event = {}
+        self.status: str | None = None
+        """None until the run ends."""
+        self.description = Description()
+        self.section = ""
+        """The module of the pipeline's own section."""
+        self.time_limit: float | None = None
+        self.scope_limit: float | None = None
+        self.scope_began = 0.0
+        self.booted: float | None = None
+        self.stages: Mapping[str, Mapping[str, Any]] = {}
+        self.outcomes: Mapping[str, int] = {}
+        self.counted_at = 0.0
+        """When `stages` and `outcomes`, which are as in `summary.json`, were taken."""
+        self.tracks: defaultdict[tuple[str, int], Track] = defaultdict(Track)
+        self.first_ready: dict[str, float] = {}
+        self.cold_seconds: defaultdict[str, float] = defaultdict(float)
+        self.queues: defaultdict[str, Series] = defaultdict(Series)
+        self.figures: dict[tuple[str, str], Series] = {}
+        self.latest: dict[str, Any] = {}
+        self.devices: dict[str, str] = {}
+        """By stage, where one has recorded a `device` that the engine does not manage, such as Apple's."""
+        self.gpus: dict[str, tuple[Series, Series]] = {}
+        """Each GPU's utilisation in percent, and its memory in use in GiB."""
+        self.gpu_samples = self.gpu_percent_sum = 0
+        self.winners: Counter[str] = Counter()
+        self.problems: dict[tuple[str, str | None, str], Problem] = {}
+        self.failures = 0
+        self._long_calls: dict[tuple[str, int], float] = {}
+
+    @property
+    def specs(self) -> dict[str, Event]:
+        """The stages in order, as `start` gives them."""
+        return {spec["name"]: spec for spec in self.start.get("stages", ())}
+
+    @property
+    def shape(self) -> Literal["stream", "loop", "race"]:
+        if self.start.get("scoped") and all(spec["source"] for spec in self.specs.values()):
+            return "race"
+        return "loop" if any(one["lag"] is not None for one in self.start.get("feedback", ())) else "stream"
+
+    @property
+    def startup_seconds(self) -> float:
+        """Until the last stage that came up at all had a replica ready."""
+        return max(list(self.first_ready.values()), default=self.now)
+
+    def device(self, stage: str) -> str:
+        return self.devices.get(stage) or str(self.specs.get(stage, {}).get("device", "cpu"))
+
+    def sent(self, now: float, stage: str, replica: int, cold: bool) -> None:
+        track = self.tracks[stage, replica]
+        if not track.calls:
+            track.calling_since = now
+        track.calls.append(cold)
+
+    def count(self, now: float, stages: Mapping[str, Mapping[str, Any]], outcomes: Mapping[str, int]) -> None:
+        self.stages, self.outcomes, self.counted_at = stages, outcomes, now
+
+    def add(self, event: Event) -> None:
+        now, kind = event["t"], event["event"]
+        if now > self.now:
+            self.now = now
+        if kind in ("call", "cut"):
+            self._call(now, event)
+        elif kind in ("launch", "ready", "lost", "kill"):
+            self._replica(now, kind, event["stage"], event["replica"])
+        elif kind == "figures":
+            for name, value in event["figures"].items():
+                self._figure(now, event["stage"], name, value)
+        elif kind == "queues":
+            for stage, items in event["items"].items():
+                self.queues[stage].add(now, items)
+        elif kind in ("failure", "warning"):
+            self._problem(now, kind, event)
+        else:
+            self._milestone(now, kind, event)
+
+    def _call(self, now: float, event: Event) -> None:
+        place, seconds = (event["stage"], event["replica"]), event["seconds"]
+        track = self.tracks[place]
+        track.busy.add(now - seconds, now)
+        if event.get("cold"):
+            track.cold.add(now - seconds, now)
+            self.cold_seconds[place[0]] += seconds
+        if track.calls:
+            track.calls.popleft()
+        track.calling_since = now
+        if self._long_calls:
+            self._long_calls.pop(place, None)
+
+    def _replica(self, now: float, kind: str, stage: str, replica: int) -> None:
+        track = self.tracks[stage, replica]
+        if kind == "lost":
+            track.losses += [now][: _MOST_PROBLEMS - len(track.losses)]
+            return
+        track.end(now)
+        if kind == "launch":
+            track.launched = now
+        elif kind == "ready":
+            track.launched = track.ready = now
+            self.first_ready.setdefault(stage, now)
+
+    def _figure(self, now: float, stage: str, name: str, value: Any) -> None:
+        is_number = isinstance(value, int | float)
+        if is_number and name in self.description.lowest and isinstance(self.latest.get(name), int | float):
+            value = min(value, self.latest[name])
+        if name in self.latest or len(self.latest) < _MOST_FIGURES:
+            self.latest[name] = value
+        if name == "device" and isinstance(value, str):
+            self.devices[stage] = shortened(value, 12)
+        elif is_number and ((stage, name) in self.figures or len(self.figures) < _MOST_FIGURES):
+            if (stage, name) not in self.figures:
+                self.figures[stage, name] = Series()
+            self.figures[stage, name].add(now, value)
+
+    def _problem(self, now: float, kind: str, event: Event) -> None:
+        self.failures += kind == "failure"
+        text = shortened(str(event.get("error") or event.get("text")), _LONGEST_MESSAGE)
+        key = kind, event.get("stage"), text
+        # What ended the run has no input, and is worth more than any number of failed inputs before it.
+        room = _MOST_PROBLEMS * (1 if event.get("input") else 2)
+        if key not in self.problems and len(self.problems) < room:
+            self.problems[key] = Problem(*key, str(event.get("traceback") or "")[-_LONGEST_TRACEBACK:], now)
+        if problem := self.problems.get(key):
+            problem.count += 1
+            if event.get("input") and len(problem.inputs) < _MOST_NAMED:
+                problem.inputs.append(shortened(str(event["input"]), 120))
+
+    def _milestone(self, now: float, kind: str, event: Event) -> None:
+        if kind == "start":
+            self.start = event
+        elif kind == "description":
+            self.description = Description(**{name: event[name] for name in Description().record()})
+            self.section, self.time_limit, self.scope_limit = event["section"], event["limit"], event["scope_limit"]
+            self.start = {**self.start, "host": event["host"], "pid": event["pid"]}
+        elif kind == "machine":
+            self.start = {**self.start, **{name: max(self.start[name], event[name]) for name in ("cpus", "gpus")}}
+        elif kind == "joined":
+            self.booted = now
+        elif kind == "progress":
+            self.count(now, event["stages"], event["outcomes"])
+            self._long_calls = {(stage, replica): since for stage, replica, since in event["calling"]}
+        elif kind == "scope":
+            if event["status"] == "done" and event["stage"]:
+                self.winners[event["stage"]] += 1
+            self.latest, self.scope_began = {}, now
+        elif kind == "gpu":
+            utilisation, memory = self.gpus.setdefault(event["gpu"], (Series(), Series()))
+            for at, percent, gibibytes in event["samples"]:
+                utilisation.add(at, percent)
+                memory.add(at, gibibytes)
+                self.gpu_samples += 1
+                self.gpu_percent_sum += percent
+        elif kind == "end":
+            self.status = event["status"]
+            self.close()
+
+    def close(self) -> None:
+        """End whatever is still going on at the last event."""
+        for place, since in self._long_calls.items():
+            self.tracks[place].busy.add(since, self.now)
+        self._long_calls = {}
+        for track in self.tracks.values():
+            track.end(self.now)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where one run lies in `events.jsonl`. `end` is empty if it is live or was killed."""
+
+    offset: int
+    start: Event
+    end: Event
+
+
+def find_runs(path: Path) -> list[Entry]:
+    """The runs in an event log, oldest first. It searches the bytes, and parses next to none of them."""
+    entries: list[Entry] = []
+    with path.open("rb") as file:
+        if not file.read(1):
+            return []
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+            for match in _BOUNDARY.finditer(log):
+                offset = log.rfind(b"\n", 0, match.start()) + 1
+                event = _parse(log[offset : log.find(b"\n", offset) + 1])
+                if event and event["event"] == "start":
+                    entries.append(Entry(offset, event, {}))
+                elif event and event["event"] == "end" and entries:
+                    entries[-1] = Entry(entries[-1].offset, entries[-1].start, event)
+    return entries
+
+
+def read_history(path: Path, entry: Entry, deadline: float = math.inf) -> History:
+    """Raises TimeoutError at `deadline`, by `time.monotonic`. A damaged line costs only its own event."""
+    history = History()
+    with path.open("rb") as file:
+        file.seek(entry.offset)
+        for count, line in enumerate(file):
+            if count % 4096 == 4095 and time.monotonic() > deadline:
+                raise TimeoutError
+            if not (event := _parse(line)):
+                continue
+            if history.status or (count and event["event"] == "start"):
+                break
+            with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+                history.add(event)
+    history.close()
+    return history
+
+
+def _parse(line: bytes) -> Event | None:
+    try:
+        event: Event = json.loads(line.decode())
+        return event if 0 <= event["t"] < 1e10 and isinstance(event["event"], str) else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None

@@ -1,0 +1,231 @@
+"""The page: the verdict first, then the pipeline's results, then where the time went and what went wrong."""
+
+import base64
+import hashlib
+import itertools
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybrid.runs.history import Entry, History, Problem
+from hybrid.runs.report.charts import Line, chart, key
+from hybrid.runs.report.markup import Html, asset, facts, join, table, tag
+from hybrid.runs.report.timeline import timeline
+from hybrid.runs.verdict import judge
+from hybrid.runs.wording import counted, duration, shortened
+
+_STATES = {
+    "busy": "at work",
+    "starved": "no input",
+    "blocked": "held back",
+    "waiting": "no core",
+    "startup": "starting",
+}
+_TONES = {"done": "good", "running": "cpu", "partial": "warn", "interrupted": "warn"}
+_MOST_RESULTS, _MOST_RUNS, _LONGEST_CONFIG = 200, 50, 20_000
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a pipeline's section is about. The run may be live or may have been killed, so any file may be missing."""
+
+    folder: Path
+    history: History
+    deadline: float = math.inf
+    """By `time.monotonic`. It is near when the user is waiting for the run to stop."""
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+Section = Callable[[Subject], str]
+"""Gives HTML."""
+
+
+def page(pipeline: str, status: str, subject: Subject, section: Section | None, runs: Sequence[Entry]) -> str:
+    """`subject` has the history of the run that is drawn, which is the last of `runs` to have done any work."""
+    history, script = subject.history, asset("table.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # Should any text ever get through as markup, the browser would still neither run nor fetch anything for it.
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    problems = _problems(history)
+    parts = [
+        _heading(pipeline, status, subject, runs),
+        problems if status == "failed" else None,
+        _part("Timeline", timeline(history) if history.tracks else None, stage_table(history.stages)),
+        _part("Results", _own_section(section or _recorded, subject)),
+        None if status == "failed" else problems,
+        _part("Runs in this folder", _runs(runs, status)),
+        _settings(subject.folder),
+    ]
+    head = join(
+        [
+            Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
+            Html(f'<meta http-equiv="Content-Security-Policy" content="{policy}"><link rel="icon" href="data:,">'),
+            tag("title", f"{pipeline} · {subject.folder.absolute().name} · hybrid"),
+            tag("style", asset("page.css"), asset("parts.css")),
+        ]
+    )
+    body = tag("body", tag("main.hybrid", parts), tag("script", script))
+    return "<!doctype html>\n" + tag("html", tag("head", head), body, lang="en") + "\n"
+
+
+def _part(title: str, *contents: Html | None) -> Html | None:
+    return tag("section", tag("h2", title), *contents) if any(contents) else None
+
+
+def _date(start: Mapping[str, Any]) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start.get("time", 0)))
+
+
+def badge(status: str) -> Html:
+    return tag(f"span.badge.{_TONES.get(status, 'bad')}", status)
+
+
+def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[Entry]) -> Html:
+    history = subject.history
+    start, outcomes, verdict = history.start, history.outcomes, judge(history)
+    about = [subject.folder.absolute().name]
+    if start:
+        machine = f"{counted(start['cpus'], 'core')}, {counted(start['gpus'], 'GPU') if start['gpus'] else 'no GPU'}"
+        about += [_date(start), machine, "inline" if start["executor"] == "inline" else "on Ray"]
+    notes = {
+        "running": "The run is live. Repeat hybrid report to see more.",
+        "killed": "The run ended without a word, so its last seconds are missing. The same command resumes it.",
+        "interrupted": "The same command resumes the run.",
+    }
+    note = notes.get(status, "")
+    if runs and start.get("time") != runs[-1].start.get("time"):
+        note += " The latest run in this folder did no work, so the times are those of the last one that did."
+    waited, has_inputs = verdict.accelerator_wait_seconds, history.shape != "loop"
+    figures = {
+        "Wall time": duration(history.now),
+        "Start-up": duration(history.startup_seconds) if history.first_ready else None,
+        f"{history.description.unit.capitalize()} done": outcomes.get("done") if has_inputs else None,
+        "From earlier runs": outcomes.get("resumed") or None,
+        "Out of time": outcomes.get("timeout") or None,
+        "Failed": outcomes.get("failed") or None,
+        "Bottleneck": verdict.bottleneck,
+        "Accelerator stage idle": None if waited is None else duration(waited),
+        "GPU utilisation": f"{history.gpu_percent_sum / history.gpu_samples:.0f}%" if history.gpu_samples else None,
+    }
+    return tag(
+        "header",
+        tag("h1", pipeline, " ", badge(status)),
+        tag("p.note", " · ".join(about)),
+        tag("p.verdict", verdict.text),
+        tag("p.note", note) if note else None,
+        facts(figures),
+    )
+
+
+def stage_table(stages: Mapping[str, Mapping[str, Any]]) -> Html:
+    """`stages` is as in `summary.json`."""
+    if not any(stage["replicas"] for stage in stages.values()):
+        return Html()
+    extras = [name for name in ("failed", "dropped", "retried", "deaths") if any(one[name] for one in stages.values())]
+    rows = []
+    for name, stage in stages.items():
+        seconds = {state: stage[f"{state}_seconds"] for state in _STATES}
+        total, up = sum(seconds.values()) or 1, sum(seconds.values()) - seconds["startup"]
+        bar = [
+            tag(f"i.{state}", style=f"width:{value / total:.1%}", title=f"{_STATES[state]}: {duration(value)}")
+            for state, value in seconds.items()
+            if value > 0
+        ]
+        each = seconds["busy"] / stage["items"] if stage["items"] else 0
+        rows.append(
+            (
+                *(tag("b", name), stage["device"], stage["replicas"], stage["items"], *(stage[one] for one in extras)),
+                "" if not each else duration(each) if each >= 0.1 else f"{each * 1000:.3g} ms",
+                f"{seconds['busy'] / up:.0%}" if up > 0 else "",
+                tag("span.meter.long", bar),
+            )
+        )
+    headings = ("Stage", "Device", ">Replicas", ">Items", *(f">{one.capitalize()}" for one in extras), ">Per item")
+    keys = tag("p.keys", [key(state, label) for state, label in _STATES.items()])
+    return join([table((*headings, ">Busy", "Its replicas' time"), rows), keys])
+
+
+def _own_section(section: Section, subject: Subject) -> Html:
+    try:
+        return Html(section(subject))
+    except Exception as error:  # noqa: BLE001 - The page says what went wrong, and the rest of it is still of use.
+        return tag("p.note", f"This section could not be drawn: {type(error).__name__}: {error}")
+
+
+def figure_charts(history: History) -> Html:
+    """A chart of each number that the stages recorded."""
+    lines: dict[str, list[Line]] = {}
+    for (stage, name), series in history.figures.items():
+        lines.setdefault(name, []).append(Line(stage, series.points()))
+    charts = [chart(name.replace("_", " "), several) for name, several in lines.items()]
+    return tag("div.charts", charts) if any(charts) else Html()
+
+
+def _recorded(subject: Subject) -> Html:
+    """For a pipeline with no section of its own: its figures, and the first results in its ledger."""
+    rows, ledger = [], subject.folder / "ledger.jsonl"
+    if ledger.exists():
+        with ledger.open("rb") as file:
+            for line in itertools.islice(file, _MOST_RESULTS):
+                try:
+                    entry = json.loads(line)
+                    values = ", ".join(json.dumps(value, ensure_ascii=False) for value in entry["values"])
+                    files = ", ".join(entry["files"])
+                    result = [tag("code", shortened(values, 300)), " ", tag("span.note", shortened(files, 200))]
+                    rows.append((result, f"{entry['seconds']:.3f}"))
+                except (ValueError, KeyError, TypeError):
+                    continue
+                if subject.is_late:
+                    break
+    results = table(("Result and files", ">Seconds"), rows, sortable=True) if rows else None
+    more = tag("p.note", f"These are the first {_MOST_RESULTS} to finish. ledger.jsonl has all.")
+    return join([figure_charts(subject.history), results, more if len(rows) == _MOST_RESULTS else None])
+
+
+def _problems(history: History) -> Html | None:
+    problems = sorted(history.problems.values(), key=lambda one: (one.kind, bool(one.inputs), -one.count))
+    unlisted = history.failures - sum(one.count for one in problems if one.kind == "failure")
+    more = tag("p.note", f"{unlisted:,} more failed for other reasons. events.jsonl has all.") if unlisted else None
+    return _part("Failures and warnings" if history.failures else "Warnings", *map(_problem, problems), more)
+
+
+def _problem(problem: Problem) -> Html:
+    where = [f"in {problem.stage}" if problem.stage else "", f"at {duration(problem.first_at)}"]
+    if problem.inputs:
+        others = problem.count - len(problem.inputs)
+        where.insert(0, ", ".join(problem.inputs) + (f" and {others:,} more" if others else ""))
+    return tag(
+        f"div.problem.{'bad' if problem.kind == 'failure' else 'warn'}",
+        tag("p", problem.text),
+        tag("p.note", " · ".join(filter(None, where))),
+        tag("details", tag("summary", "Traceback"), tag("pre", problem.traceback)) if problem.traceback else None,
+    )
+
+
+def _runs(runs: Sequence[Entry], status: str) -> Html | None:
+    rows = [
+        (
+            _date(run.start),
+            badge(status if run is runs[-1] else str(run.end.get("status", "killed"))),
+            duration(run.end["t"]) if run.end else "",
+            *(run.start.get(name) for name in ("cpus", "gpus")),
+            shortened(str(run.end.get("verdict", "")), 400),
+        )
+        for run in runs[-_MOST_RUNS:]
+    ]
+    return table(("Started", "Status", ">Wall time", ">Cores", ">GPUs", "Verdict"), rows) if len(runs) > 1 else None
+
+
+def _settings(folder: Path) -> Html | None:
+    if not (folder / "config.yaml").exists():
+        return None
+    with (folder / "config.yaml").open(encoding="utf-8", errors="replace") as file:
+        text = shortened(file.read(_LONGEST_CONFIG + 1), _LONGEST_CONFIG)
+    return tag("section", tag("details", tag("summary", "Settings, as in config.yaml"), tag("pre", text)))

@@ -1,0 +1,80 @@
+"""Choosing the run that a folder's report is about, and writing the page."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import UsageError
+from hybrid.runs.files import write_atomically
+from hybrid.runs.folder import FORMAT_VERSION
+from hybrid.runs.history import Entry, History, find_runs, read_history
+from hybrid.runs.report.page import Section, Subject, page
+
+# Searching a longer log for earlier runs would keep somebody waiting who has pressed Ctrl-C.
+_QUICK_LOG_BYTES = 100_000_000
+# A live run logs every second, unless an inline stage or the reading of an input holds it up.
+_SILENCE_SECONDS = 60
+
+
+def pipeline_of(folder: Path) -> str:
+    try:
+        marker = json.loads((folder / "run.json").read_bytes())
+        version, pipeline = int(marker["format_version"]), str(marker["pipeline"])
+    except (FileNotFoundError, NotADirectoryError):
+        cause = "it has no run.json" if folder.is_dir() else "no such folder"
+        raise UsageError(f"{folder}: {cause}; name the --out folder of a run") from None
+    except OSError as error:
+        raise UsageError(f"{folder}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(f"{folder}: its run.json is not a run's; name the --out folder of a run") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{folder}: it has format {version}, from a later release; upgrade hybrid")
+    return pipeline
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    pipeline: str
+    status: str
+    """Of the latest run: as in `summary.json`, or "running" or "killed"."""
+    subject: Subject
+    runs: list[Entry]
+
+    @classmethod
+    def of(cls, folder: Path, latest: History | None = None, seconds: float = math.inf) -> "Report":
+        """`latest` saves reading the run that has just ended. After `seconds`, whatever can be left out is."""
+        pipeline, log, deadline = pipeline_of(folder), folder / "events.jsonl", time.monotonic() + seconds
+        runs = []
+        if log.exists() and (seconds == math.inf or log.stat().st_size < _QUICK_LOG_BYTES):
+            runs = find_runs(log)
+        drawn = latest = latest or (read_history(log, runs[-1]) if runs else History())
+        # A resumed run that found everything done has no times worth showing.
+        if not latest.tracks and latest.status == "done":
+            with contextlib.suppress(TimeoutError):
+                earlier = (read_history(log, run, deadline) for run in reversed(runs[:-1]))
+                drawn = next((one for one in earlier if one.tracks), latest)
+        status = latest.status or ("running" if _is_live(latest.start, log) else "killed")
+        return cls(pipeline, status, Subject(folder, drawn, deadline), runs)
+
+    def write(self, section: Section | None, path: Path | None = None) -> Path:
+        path = path or self.subject.folder / "report.html"
+        write_atomically(path, page(self.pipeline, self.status, self.subject, section, self.runs))
+        return path
+
+
+def _is_live(start: Any, log: Path) -> bool:
+    """Trying the folder's lock would tell, but would turn away a run that began at that moment."""
+    if start.get("host") != socket.gethostname():
+        return log.exists() and time.time() - log.stat().st_mtime < _SILENCE_SECONDS
+    import psutil
+
+    try:
+        process = psutil.Process(start["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= start["time"] + 2
+    except psutil.Error:
+        return False
