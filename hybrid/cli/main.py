@@ -19,11 +19,12 @@ commands:
   eval RUN            score a trained policy
   report RUN          write a run's report.html, also while it is live
   download NAME       fetch AlphaFold2's parameters or a sequence database
+  doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("report", "eval", "download")
+_COMMANDS = ("doctor", "report", "eval", "download")
 
 
 def main(argv: list[str] | None = None) -> int:

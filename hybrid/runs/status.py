@@ -77,7 +77,8 @@ class Gauge:
 
         active = sum(gain(f"{state}_seconds") for state in ("busy", *IDLE_STATES))
         rate = gain("items") / (at - max(then, ready)) if at > max(then, ready) else None
-        if not rate and at > ready:
+        # A stage whose calls outlast the recent past has no better rate than its mean.
+        if not rate and gain("busy_seconds") > 0 and at > ready:
             rate = new.get("items", 0) / (at - ready)
         tracks = [track for (stage, _), track in list(history.tracks.items()) if stage == name]
         calling = [track for track in tracks if track.calls]

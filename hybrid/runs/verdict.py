@@ -52,7 +52,7 @@ def judge(history: History) -> Verdict:
         bottleneck, (finding, remedy) = None, _start_up(history)
     else:
         bottleneck, finding, remedy = _steady(history, uses)
-    wait = _wait(history, accelerated, waited or 0.0)
+    wait = _wait(history, accelerated, waited or 0.0, bottleneck)
     return Verdict(f"{finding}{'; ' if wait else ''}{wait}. {remedy}".strip(), bottleneck, waited)
 
 
@@ -127,7 +127,7 @@ def _remedy(history: History, stage: str, means: str) -> str:
 
 def _compiling(history: History, use: _Use) -> str:
     share = min(1.0, history.cold_seconds.get(use.name, 0.0) / use.busy) if use.busy else 0.0
-    return f" ({share:.0%} of that in first calls, which may compile)" if use.wants_gpu and share >= _IDLE else ""
+    return f" ({share:.0%} of it in first calls, which may compile)" if use.wants_gpu and share >= _IDLE else ""
 
 
 def _widen(history: History, use: _Use) -> str:
@@ -168,7 +168,7 @@ def _race(history: History, uses: list[_Use]) -> tuple[str, str]:
     return finding, "Try a longer time limit." if timeouts else ""
 
 
-def _wait(history: History, accelerated: list[_Use], waited: float) -> str:
+def _wait(history: History, accelerated: list[_Use], waited: float, bottleneck: str | None) -> str:
     if not accelerated:
         return "the GPU had no work" if history.start["gpus"] and history.shape == "race" else ""
     reason = max(_REASONS, key=lambda one: sum(use.idle[one] for use in accelerated))
@@ -176,7 +176,8 @@ def _wait(history: History, accelerated: list[_Use], waited: float) -> str:
     why = "for feedback" if reason == "blocked" and history.shape == "loop" else _REASONS[reason]
     wait = f"waited {duration(waited)} ({share:.0%}) {why}" if share >= 0.005 else "never waited"
     if not accelerated[0].on_gpu:
-        return f"with no GPU, {listed([use.name for use in accelerated])} ran on CPU cores and {wait}"
+        names = listed([use.name for use in accelerated])
+        return f"{'it' if names == bottleneck else names} had no GPU, and {wait}"
     gpus = min(sum(use.replicas for use in accelerated), history.start["gpus"])
     who = f"each of the {counted(gpus, 'GPU')}" if gpus > 1 else "the GPU"
     if history.gpu_samples:
