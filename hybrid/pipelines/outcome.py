@@ -72,7 +72,7 @@ class Run:
             tag("p", tag("b", self.summary["pipeline"]), " ", badge(self.status), " ", duration(self.history.now)),
             tag("p", self.summary["verdict"]["text"]),
             timeline(self.history) if self.history.tracks else None,
-            stage_table(self.summary["stages"]),
+            stage_table(self.history),
             figure_charts(self.history),
             table(("Input", "Status", "Result"), rows) if rows else None,
             tag("p.note", f"and {more:,} more in .outcomes") if more else None,

@@ -215,7 +215,7 @@ class Recorder:
         if is_due:
             self._synced = now
             if now - self._checkpointed >= min(max(_CHECKPOINT_SECONDS[0], now / 10), _CHECKPOINT_SECONDS[1]):
-                self._checkpoint(self._history.stages)
+                self._checkpoint(stages())
             if self._events:
                 self._events.flush()
 

@@ -36,7 +36,7 @@ class Track:
     up: Coverage = field(default_factory=Coverage)
     busy: Coverage = field(default_factory=Coverage)
     cold: Coverage = field(default_factory=Coverage)
-    """The calls that were the first with their key."""
+    """On an accelerator stage, the calls that were the first with their key, and so compiled."""
     launched: float | None = None
     ready: float | None = None
     """Of the present worker. Both are None between workers."""
@@ -44,12 +44,14 @@ class Track:
     """Whether each call in flight is cold. Only a live run knows them."""
     calling_since: float = 0.0
     losses: list[float] = field(default_factory=list)
+    earlier_up_seconds: float = 0.0
 
     def end(self, now: float) -> None:
         if self.launched is not None and self.ready is None:
             self.starting.add(self.launched, now)
         elif self.ready is not None:
             self.up.add(self.ready, now)
+            self.earlier_up_seconds += now - self.ready
         self.launched = self.ready = None
         self.calls.clear()
 
@@ -71,6 +73,8 @@ class History:
     def __init__(self) -> None:
         self.now = 0.0
         self.start: Event = {}
+        self.specs: dict[str, Event] = {}
+        """The stages in order, as `start` gives them."""
         self.status: str | None = None
         """None until the run ends."""
         self.description = Description()
@@ -101,11 +105,6 @@ class History:
         self._long_calls: dict[tuple[str, int], float] = {}
 
     @property
-    def specs(self) -> dict[str, Event]:
-        """The stages in order, as `start` gives them."""
-        return {spec["name"]: spec for spec in self.start.get("stages", ())}
-
-    @property
     def shape(self) -> Literal["stream", "loop", "race"]:
         if self.start.get("scoped") and all(spec["source"] for spec in self.specs.values()):
             return "race"
@@ -126,7 +125,12 @@ class History:
         track.calls.append(cold)
 
     def count(self, now: float, stages: Mapping[str, Mapping[str, Any]], outcomes: Mapping[str, int]) -> None:
-        self.stages, self.outcomes, self.counted_at = stages, outcomes, now
+        """Each stage gains `up_seconds`. Unlike its busy and idle times, that covers the gaps between calls too."""
+        up = dict.fromkeys(stages, 0.0)
+        for (stage, _), track in self.tracks.items():
+            up[stage] += track.earlier_up_seconds + (0 if track.ready is None else now - track.ready)
+        self.stages = {name: {**stage, "up_seconds": up[name]} for name, stage in stages.items()}
+        self.outcomes, self.counted_at = outcomes, now
 
     def add(self, event: Event) -> None:
         now, kind = event["t"], event["event"]
@@ -151,7 +155,7 @@ class History:
         place, seconds = (event["stage"], event["replica"]), event["seconds"]
         track = self.tracks[place]
         track.busy.add(now - seconds, now)
-        if event.get("cold"):
+        if event.get("cold") and self.specs[place[0]]["wants_gpu"]:
             track.cold.add(now - seconds, now)
             self.cold_seconds[place[0]] += seconds
         if track.calls:
@@ -200,7 +204,7 @@ class History:
 
     def _milestone(self, now: float, kind: str, event: Event) -> None:
         if kind == "start":
-            self.start = event
+            self.start, self.specs = event, {spec["name"]: spec for spec in event["stages"]}
         elif kind == "description":
             self.description = Description(**{name: event[name] for name in Description().record()})
             self.section, self.time_limit, self.scope_limit = event["section"], event["limit"], event["scope_limit"]

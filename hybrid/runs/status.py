@@ -8,7 +8,6 @@ from typing import Any
 from hybrid.runs.history import History
 from hybrid.runs.wording import duration, number
 
-IDLE_STATES = ("starved", "blocked", "waiting")
 _RECENT_SECONDS = 15.0
 _LONG_CALL_SECONDS = 3.0
 
@@ -75,7 +74,7 @@ class Gauge:
         def gain(key: str) -> float:
             return float(new.get(key, 0) - old.get(key, 0))
 
-        active = sum(gain(f"{state}_seconds") for state in ("busy", *IDLE_STATES))
+        active = gain("up_seconds")
         rate = gain("items") / (at - max(then, ready)) if at > max(then, ready) else None
         # A stage whose calls outlast the recent past has no better rate than its mean.
         if not rate and gain("busy_seconds") > 0 and at > ready:
@@ -115,7 +114,7 @@ class Gauge:
             if fresh > outcomes.get("failed", 0) and working > 0:
                 ends.append((self._steadied(settled, history.counted_at + (total - settled) * working / fresh), False))
         elif settled and total is None and not description.goal and history.shape != "loop":
-            count = f"{settled:,} {description.unit}"
+            count = f"{settled:,} finished"
         if outcomes.get("failed"):
             count += f"{', ' if count else ''}{outcomes['failed']:,} failed"
         for (_, name), series in list(history.figures.items()):

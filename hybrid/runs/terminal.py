@@ -142,6 +142,8 @@ def _bar(fraction: float, length: int, style: str, marks: tuple[str, str]) -> "T
 def _headline(status: Status, width: int, marks: tuple[str, str]) -> "Text":
     parts = [_text(status.pipeline, "bold"), _text(duration(status.seconds)), _text(status.count), _text(status.left)]
     room = min(24, width - sum(len(part) + 2 for part in parts if part))
+    if room < -2 and status.left and status.fraction is not None:
+        parts[2] = _text(f"{status.fraction:.0%}")
     if status.fraction is not None and room >= 6:
         parts.insert(2, _bar(status.fraction, room, "green", marks))
     return _text("").append("  ").join(part for part in parts if part)

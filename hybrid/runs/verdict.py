@@ -28,6 +28,7 @@ class _Use:
     name: str
     window: float
     replicas: int
+    up: float
     busy: float
     idle: dict[str, float]
     core_seconds: float
@@ -36,7 +37,7 @@ class _Use:
 
     @property
     def share(self) -> float:
-        return min(1.0, self.busy / (self.replicas * self.window))
+        return min(1.0, self.busy / self.up)
 
 
 def judge(history: History) -> Verdict:
@@ -60,12 +61,13 @@ def _uses(history: History) -> list[_Use]:
     uses = []
     for name, spec in history.specs.items():
         window = history.counted_at - history.first_ready.get(name, history.counted_at)
-        if window <= 0 or not (stage := history.stages.get(name)):
+        if window <= 0 or not (stage := history.stages.get(name)) or stage["up_seconds"] <= 0:
             continue
         busy, on_gpu = stage["busy_seconds"], history.device(name) != "cpu"
         idle = {reason: stage[f"{reason}_seconds"] for reason in _REASONS}
         cores = 0.0 if on_gpu else busy * spec["cores"] * spec.get("members", 1)
-        uses.append(_Use(name, window, max(stage["replicas"], 1), busy, idle, cores, bool(spec["wants_gpu"]), on_gpu))
+        replicas, up = max(stage["replicas"], 1), stage["up_seconds"]
+        uses.append(_Use(name, window, replicas, up, busy, idle, cores, bool(spec["wants_gpu"]), on_gpu))
     return uses
 
 
@@ -165,12 +167,15 @@ def _race(history: History, uses: list[_Use]) -> tuple[str, str]:
         return finding, f"{who} spent {share:.0%} of the time waiting for a core: t{remedy[1:]}"
     if best and history.first_ready[best.name] > history.counted_at / 2 and history.counted_at > 1:
         return finding, f"Its start-up took {duration(history.first_ready[best.name])} of that time."
-    return finding, "Try a longer time limit." if timeouts else ""
+    if not timeouts:
+        return finding, ""
+    late = [name for name, stage in history.stages.items() if stage["replicas"] and name not in history.first_ready]
+    return finding, f"Try a longer time limit{f': {listed(late)} had not finished starting' if late else ''}."
 
 
 def _wait(history: History, accelerated: list[_Use], waited: float, bottleneck: str | None) -> str:
     if not accelerated:
-        return "the GPU had no work" if history.start["gpus"] and history.shape == "race" else ""
+        return "the GPU was not used" if history.start["gpus"] else ""
     reason = max(_REASONS, key=lambda one: sum(use.idle[one] for use in accelerated))
     share = min(1.0, waited / max(use.window for use in accelerated))
     why = "for feedback" if reason == "blocked" and history.shape == "loop" else _REASONS[reason]

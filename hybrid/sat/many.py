@@ -66,7 +66,7 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
     with RunFolder.open(config.out or default_folder("sat"), "sat", config) as folder:
         table = ResultTable(folder, [str(path) for path in paths])
         try:
-            build(config, config.timeout).run(inputs, config, out=folder, on_result=record)
+            build(config, config.timeout).describe(total=len(paths)).run(inputs, config, out=folder, on_result=record)
         finally:
             table.write()
     return Results(table.results)

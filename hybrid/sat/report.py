@@ -113,7 +113,7 @@ def _lanes(history: History) -> Html:
         chart("Fewest unsatisfied clauses", unsatisfied, log=True, wide=True),
         chart("Conflicts", [line("guided", "conflicts", steps=False)]),
     ]
-    return tag("div", tag("h3", "The lanes"), table(headings, rows), tag("div.charts", charts))
+    return tag("div", tag("h3", "The lanes"), table(headings, rows), tag("div.charts", charts) if any(charts) else None)
 
 
 def _model(literals: Sequence[int], variables: int) -> Html:

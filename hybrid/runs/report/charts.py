@@ -55,7 +55,7 @@ def chart(title: str, lines: Sequence[Line], *, x: str = "seconds", log: bool = 
     lines = [line for line in lines if line.points]
     if not lines:
         return Html()
-    width, height = (680, 270) if wide else (330, 180)
+    width, height = 684 if wide else 330, 200
     left, right, top, bottom = 44, width - 16, 8, height - 34
     xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
     reach = max(*xs, 1e-9)

@@ -1,10 +1,11 @@
-"""The page: the verdict first, then the pipeline's results, then where the time went and what went wrong."""
+"""The page: the verdict, where the time went, the pipeline's results, and what went wrong."""
 
 import base64
 import hashlib
 import itertools
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,13 +20,15 @@ from hybrid.runs.verdict import judge
 from hybrid.runs.wording import counted, duration, shortened
 
 _STATES = {
+    "startup": "starting",
     "busy": "at work",
     "starved": "no input",
     "blocked": "held back",
     "waiting": "no core",
-    "startup": "starting",
+    "between": "between calls",
 }
 _TONES = {"done": "good", "running": "cpu", "partial": "warn", "interrupted": "warn"}
+_FLAG = re.compile(r"(--[a-z-]+(?: (?!or\b)[a-z0-9]+(?:,[a-z]+)*)?)")
 _MOST_RESULTS, _MOST_RUNS, _LONGEST_CONFIG = 200, 50, 20_000
 
 
@@ -57,7 +60,7 @@ def page(pipeline: str, status: str, subject: Subject, section: Section | None, 
     parts = [
         _heading(pipeline, status, subject, runs),
         problems if status == "failed" else None,
-        _part("Timeline", timeline(history) if history.tracks else None, stage_table(history.stages)),
+        _part("Timeline", timeline(history) if history.tracks else None, stage_table(history)),
         _part("Results", _own_section(section or _recorded, subject)),
         None if status == "failed" else problems,
         _part("Runs in this folder", _runs(runs, status)),
@@ -90,7 +93,7 @@ def badge(status: str) -> Html:
 def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[Entry]) -> Html:
     history = subject.history
     start, outcomes, verdict = history.start, history.outcomes, judge(history)
-    about = [subject.folder.absolute().name]
+    about = [str(subject.folder)]
     if start:
         machine = f"{counted(start['cpus'], 'core')}, {counted(start['gpus'], 'GPU') if start['gpus'] else 'no GPU'}"
         about += [_date(start), machine, "inline" if start["executor"] == "inline" else "on Ray"]
@@ -118,21 +121,22 @@ def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[Entry]
         "header",
         tag("h1", pipeline, " ", badge(status)),
         tag("p.note", " · ".join(about)),
-        tag("p.verdict", verdict.text),
+        tag("p.verdict", [tag("code", part) if part[:2] == "--" else part for part in _FLAG.split(verdict.text)]),
         tag("p.note", note) if note else None,
         facts(figures),
     )
 
 
-def stage_table(stages: Mapping[str, Mapping[str, Any]]) -> Html:
-    """`stages` is as in `summary.json`."""
+def stage_table(history: History) -> Html:
+    stages = history.stages
     if not any(stage["replicas"] for stage in stages.values()):
         return Html()
     extras = [name for name in ("failed", "dropped", "retried", "deaths") if any(one[name] for one in stages.values())]
     rows = []
     for name, stage in stages.items():
-        seconds = {state: stage[f"{state}_seconds"] for state in _STATES}
-        total, up = sum(seconds.values()) or 1, sum(seconds.values()) - seconds["startup"]
+        seconds, up = {state: stage.get(f"{state}_seconds", 0) for state in _STATES}, stage["up_seconds"]
+        seconds["between"] = max(up + seconds["startup"] - sum(seconds.values()), 0)
+        total = sum(seconds.values()) or 1
         bar = [
             tag(f"i.{state}", style=f"width:{value / total:.1%}", title=f"{_STATES[state]}: {duration(value)}")
             for state, value in seconds.items()
@@ -143,7 +147,7 @@ def stage_table(stages: Mapping[str, Mapping[str, Any]]) -> Html:
             (
                 *(tag("b", name), stage["device"], stage["replicas"], stage["items"], *(stage[one] for one in extras)),
                 "" if not each else duration(each) if each >= 0.1 else f"{each * 1000:.3g} ms",
-                f"{seconds['busy'] / up:.0%}" if up > 0 else "",
+                f"{min(seconds['busy'] / up, 1):.0%}" if up > 0 else "",
                 tag("span.meter.long", bar),
             )
         )

@@ -1,4 +1,4 @@
-"""The timeline: a row for each replica, with each stage's queue above it and each GPU's utilisation below."""
+"""The timeline: a row for each replica, with each stage's queue below its rows, and each GPU's utilisation."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from hybrid.runs.wording import counted, shortened
 _WIDTH, _LEFT, _RIGHT = 1040, 132, 1020
 _MOST_ROWS, _MOST_ROWS_PER_STAGE, _MOST_GPUS = 96, 16, 32
 _SHADES = 4
-_STRIP, _GAP, _LEAST_HEIGHT = 22, 14, 28
+_STRIP, _GAP, _LEAST_HEIGHT = 18, 14, 26
 
 
 class _Drawing:
@@ -31,9 +31,6 @@ class _Drawing:
     def stage(self, name: str, most_rows: int) -> None:
         history = self._history
         tracks = [track for (stage, _), track in sorted(history.tracks.items()) if stage == name]
-        queue = history.queues.get(name, Series())
-        if deepest := max((items for _, items in queue.points()), default=0):
-            self.strip(queue, deepest, "queue", f"queue, up to {deepest:,.0f}")
         per_row = max(1, math.ceil(len(tracks) / most_rows))
         groups = [tracks[first : first + per_row] for first in range(0, len(tracks), per_row)]
         pitch = 24 if len(groups) == 1 else max(6, min(16, 96 // max(len(groups), 1)))
@@ -47,7 +44,11 @@ class _Drawing:
             which = f"replica {row}" if per_row == 1 else f"the mean of {counted(len(group), 'replica')}"
             marks = self._row(group, self.y + row * pitch, pitch - (2 if pitch > 8 else 1), bool(is_accelerated))
             self.parts.append(tag("g", tag("title", f"{name}, {which}"), marks))
-        self.y += max(len(groups) * pitch, _LEAST_HEIGHT) + _GAP
+        self.y += max(len(groups) * pitch, _LEAST_HEIGHT)
+        queue = history.queues.get(name, Series())
+        if deepest := max((items for _, items in queue.points()), default=0):
+            self.strip(queue, deepest, "queue", f"queue, up to {deepest:,.0f}")
+        self.y += _GAP
 
     def _row(self, tracks: Sequence[Track], top: float, height: int, is_accelerated: bool) -> list[Html]:
         middle, colour = top + height / 2, "gpu" if is_accelerated else "cpu"
@@ -89,12 +90,12 @@ class _Drawing:
         floor = self.y + _STRIP
         points = [(self.x(time), floor - min(value / most, 1) * _STRIP) for time, value in series.points()]
         outline = path([(points[0][0], floor), *points, (points[-1][0], floor)])
-        self.parts += [tag(f"path.area.{colour}", d=outline), tag("text.faint", label, x=0, y=floor - 4)]
+        self.parts += [tag(f"path.area.{colour}", d=outline), tag("text.faint", label, x=0, y=floor - 5)]
         self.y = floor + 3
 
     def gpu(self, name: str, utilisation: Series, memory: Series) -> None:
         self.parts.append(tag("path.grid", d=f"M{_LEFT} {self.y:g}H{_RIGHT}M{_LEFT} {self.y + _STRIP:g}H{_RIGHT}"))
-        self.parts.append(tag("text.name", shortened(name, 16), tag("title", name), x=0, y=self.y + 4))
+        self.parts.append(tag("text.name", shortened(name, 16), tag("title", name), x=0, y=self.y - 1))
         self.strip(utilisation, 100, "gpu", f"0–100%, {max(size for _, size in memory.points()):.1f} GiB")
         self.y += _GAP
 
@@ -111,7 +112,7 @@ class _Drawing:
             "starting": ("starting", True),
             "cpu": ("CPU stage at work", True),
             "gpu": ("accelerator stage at work", any(spec["wants_gpu"] for spec in history.specs.values())),
-            "cold": ("first call with a key", bool(history.cold_seconds)),
+            "cold": ("first call, compiling", bool(history.cold_seconds)),
             "idle": ("idle", True),
             "bad": ("worker lost", any(track.losses for track in history.tracks.values())),
         }
@@ -119,7 +120,7 @@ class _Drawing:
             if is_used:
                 self.parts.append(tag(f"path.span.{colour}", d=f"M{x:g} {self.y + 6:g}h14", stroke_width=10))
                 self.parts.append(tag("text.faint", label, x=x + 20, y=self.y + 10))
-                x += 44 + 6 * len(label)
+                x += 44 + 5.6 * len(label)
         self.y += 16
 
 
