@@ -20,7 +20,7 @@ from hybrid.runs.files import JsonLines
 from hybrid.runs.folder import FORMAT_VERSION, RunFolder
 from hybrid.runs.history import History
 from hybrid.runs.ledger import Entry, Ledger
-from hybrid.runs.progress import Progress, say
+from hybrid.runs.progress import Progress, hush_libraries, say
 from hybrid.runs.status import Gauge
 from hybrid.runs.verdict import judge
 
@@ -43,6 +43,7 @@ class Recorder:
         on_result: Callable[[Outcome], object] | None,
     ) -> None:
         self._graph, self._folder, self._quiet, self._on_result = graph, folder, quiet, on_result
+        hush_libraries()
         self._began = time.monotonic()
         self._open: dict[int, tuple[str, str]] = {}
         self._outcomes: list[Outcome] = []

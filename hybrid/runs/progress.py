@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -23,6 +24,19 @@ def say(text: str, quiet: bool = False) -> None:
     if not quiet:
         # One write, so that a line from another thread cannot come between the text and its end.
         print(visible(text) + "\n", end="", file=sys.stderr, flush=True)
+
+
+def hush_libraries() -> None:
+    """In a notebook, importing Ray or tqdm asks the user to install widgets, which nothing here needs."""
+    if _is_notebook():
+        import logging
+
+        warnings.filterwarnings("ignore", "IProgress not found")
+        logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
+
+
+def _is_notebook() -> bool:
+    return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel")
 
 
 class Display(Protocol):
@@ -82,8 +96,7 @@ def progress_line(status: "Status") -> str:
 
 
 def _choose_display() -> Display:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if hasattr(shell, "kernel"):
+    if _is_notebook():
         from hybrid.runs.notebook import NotebookDisplay
 
         return NotebookDisplay()

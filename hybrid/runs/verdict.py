@@ -50,7 +50,7 @@ def judge(history: History) -> Verdict:
     if history.shape == "race":
         bottleneck, (finding, remedy) = None, _race(history, uses)
     elif history.startup_seconds > history.counted_at / 2 and not _worked_meanwhile(history, uses):
-        bottleneck, (finding, remedy) = None, _start_up(history)
+        bottleneck, (finding, remedy) = None, _start_up(history, uses)
     else:
         bottleneck, finding, remedy = _steady(history, uses)
     wait = _wait(history, accelerated, waited or 0.0, bottleneck)
@@ -84,10 +84,11 @@ def _worked_meanwhile(history: History, uses: list[_Use]) -> bool:
     return any(use.share >= _FULL and use.window > history.counted_at / 2 for use in uses)
 
 
-def _start_up(history: History) -> tuple[str, str]:
+def _start_up(history: History, uses: list[_Use]) -> tuple[str, str]:
     startup, booted = history.startup_seconds, history.booted or 0.0
     finding = f"Start-up took {duration(startup)} of the {duration(history.counted_at)}"
-    if booted > startup / 3:
+    # Inline, one call follows another, and that may cost more than Ray did.
+    if booted > startup / 3 and sum(use.busy for use in uses) < history.counted_at - startup + booted:
         return finding, f"For a run this short, --executor inline saves the {duration(booted)} of starting Ray."
     last = max(history.first_ready, key=history.first_ready.__getitem__)
     doing = history.description.setup.get(last, "starting")

@@ -16,7 +16,8 @@ def helix(count, chains="A"):
 
 def test_the_backbone_is_what_gemmi_reads(data):
     path = data / "fold/structures/1CTF_A.pdb"
-    atoms = [residue["CA"][0] for residue in gemmi.read_structure(str(path))[0][0]]
+    structure = gemmi.read_structure(str(path))
+    atoms = [residue["CA"][0] for residue in structure[0][0]]
     backbone = Backbone.read(path)
     assert backbone.positions == pytest.approx(np.array([atom.pos.tolist() for atom in atoms]))
     assert backbone.confidence == pytest.approx([atom.b_iso for atom in atoms], abs=0.01)

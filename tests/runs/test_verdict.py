@@ -82,6 +82,11 @@ def test_a_run_that_was_mostly_start_up_names_no_bottleneck(script, joined, reme
     assert remedy in verdict.text
 
 
+def test_inline_is_not_advised_where_the_work_would_take_longer_than_ray_did(script):
+    run = script({"a": {}}).log(4, "joined").up("a", at=6, replicas=8, busy=30).count(10)
+    assert judge(run.history).text.startswith("Start-up took 6.0 s of the 10 s. The last to be ready")
+
+
 def test_a_late_stage_is_no_excuse_when_another_worked_all_along(script):
     run = script({"a": {}, "b": {}}).up("a", busy=99).up("b", at=70, busy=1, starved=29).count(100)
     assert judge(run.history).bottleneck == "a"

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hybrid.errors import HybridError, UsageError
-from hybrid.runs.progress import say
+from hybrid.runs.progress import hush_libraries, say
 
 CHECKPOINT = "model.safetensors"
 REPOSITORIES = {
@@ -19,6 +19,7 @@ def find_checkpoint(esm: str, quiet: bool = True) -> Path:
     if esm not in REPOSITORIES:
         return _checked(Path(esm) / CHECKPOINT)
 
+    hush_libraries()
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     repository = REPOSITORIES[esm]
