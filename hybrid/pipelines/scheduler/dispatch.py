@@ -118,7 +118,9 @@ class Dispatcher:
             flight.charged = pool.charge(max(pool.costs.call_seconds, 1e-3), scope)
             pool.clock = max(pool.clock, self._clock) + flight.charged
         if pool.spec.stateful:
-            flight.save = not pool.has_state or now - pool.saved_at >= pool.spec.save_every
+            # The ledger will count these inputs as done, so no state that lacks them may be left to resume from.
+            has_inputs = any(item.job is not self._flow.root.job for item in flight.items)
+            flight.save = has_inputs or not pool.has_state or now - pool.saved_at >= pool.spec.save_every
             pool.saved_at = now if flight.save else pool.saved_at
         replica.flights.append(flight)
         pool.settle(replica, now)

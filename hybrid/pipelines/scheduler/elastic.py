@@ -112,9 +112,12 @@ class Elastic:
         """End replicas that are not needed, and give their memory back."""
         for pool in self._pools:
             linger = max(_LEAST_LINGER, _LINGER_PER_STARTUP * pool.startup_seconds)
-            # Work goes to the replica that was last busy, so a surplus collects at the front.
-            for replica in list(pool.idle.values()):
-                is_stale = self._flow.is_short_of_memory or self._flow.now - replica.since >= linger
+            # A replica that is starting may be waiting for a node that is gone, so it goes before any that works.
+            # Work goes to the replica that was last busy, so among the idle a surplus collects at the front.
+            waiting = pool.starting.values() if len(pool.replicas) > pool.place.most else ()
+            for replica in [*waiting, *pool.idle.values()]:
+                is_idle = replica.id.number in pool.idle
+                is_stale = is_idle and (self._flow.is_short_of_memory or self._flow.now - replica.since >= linger)
                 if len(pool.replicas) <= (max(pool.target, pool.place.least) if is_stale else pool.place.most):
                     break
                 pool.remove(replica)

@@ -60,6 +60,19 @@ def test_a_function_of_the_machine_is_asked_again_but_not_for_a_source():
     assert [[alive(simulation, stage, at) for at in (1, 5, 8)] for stage in "ab"] == [[2, 2, 2], [2, 5, 1]]
 
 
+def test_the_replica_that_waits_for_a_lost_gpu_is_the_one_to_go():
+    pipeline = Pipeline("p").stage(same, "cpu").stage(same, "gpu", gpus=1, replicas="auto")
+    simulation = Simulation(pipeline, range(20), gpus=2, nodes=1, seconds=costs(cpu=1, gpu=0.01))
+
+    def lose_gpu():
+        simulation.startup = 1e9
+        simulation.kill(m.ReplicaId("gpu", 0, 0))
+
+    simulation.at(5.5, lose_gpu)
+    simulation.at(7.5, lambda: simulation.resize(cpus=2, gpus=1))
+    assert simulation.run().now < 21
+
+
 def wanted(pipeline, items, **options):
     simulation = Simulation(pipeline, items, nodes=1, **options).run()
     return max(one.cpus for one in simulation.wants), max(one.gpus for one in simulation.wants)

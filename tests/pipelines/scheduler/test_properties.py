@@ -305,7 +305,8 @@ def test_a_saved_state_holds_exactly_the_inputs_that_are_done(machine, moment, b
             return same(value, call)
 
     seen = []
-    pipeline = Pipeline("tally").stage(same, replicas="auto", retries=9).stage(Tally(), batch=batch, retries=9)
+    pipeline = Pipeline("tally").stage(same, replicas="auto", retries=9)
+    pipeline.stage(Tally(), batch=batch, retries=9, save_every=1000)
     simulation = Simulation(pipeline, range(20), interrupt_at=moment, **machine).run()
     assert all(call.save for call in simulation.calls_of("tally"))
     assert sorted(seen) == sorted(fate.index for fate in fates(simulation) if fate.status == "done")

@@ -1,0 +1,102 @@
+"""Workers, nodes and the driver come and go on a real cluster."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.cluster.nodes import Nodes
+from tests.pipelines.victim import Victim, marked, wait_until
+
+UNHARMED = {"lost": 0, "doubled": 0, "wrong": 0, "redone": 0}
+# With Ray's defaults it takes half a minute to give up on a node and its objects. benchmarks/chaos.py keeps them.
+HASTY = {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "500",
+    "RAY_object_manager_pull_timeout_ms": "1000",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Nodes(env=HASTY) as nodes:
+        nodes.gpu_node, nodes.cpu_node = nodes.add(cpus=0, gpus=1, env=HASTY), nodes.add(cpus=2, env=HASTY)
+        yield nodes
+
+
+def test_a_dead_worker_and_a_lost_node_cost_no_item_and_a_node_that_joins_is_used(cluster, tmp_path):
+    with Victim(tmp_path, cluster) as run:
+        run.wait_for_more(5)
+        for worker in cluster.workers(cluster.gpu_node):
+            worker.kill()
+        run.wait_for(lambda: len(run.events("ready", stage="add")) == 2)
+        # While the GPU stands still, its inputs collect on the node that is about to go.
+        frozen = cluster.workers(cluster.gpu_node)
+        for worker in frozen:
+            worker.suspend()
+        run.wait_for(lambda: run.events("queues")[-1]["items"]["add"] > 5)
+        cluster.kill(cluster.cpu_node)
+        for worker in frozen:
+            worker.resume()
+        cluster.cpu_node = cluster.add(cpus=2, gpus=1, env=HASTY)
+        run.wait_for(lambda: run.events("ready", stage="add", node=cluster.cpu_node))
+        assert (run.end()[1], run.process.returncode) == (UNHARMED, 0)
+    assert "a lost node took some of its inputs" in run.log
+    assert "raylet" not in run.log
+    assert "ray." not in run.log
+
+
+def test_a_killed_driver_leaves_no_process_and_the_same_command_finishes(cluster, tmp_path):
+    with Victim(tmp_path, cluster) as run:
+        run.wait_for_more(20)
+        workers = cluster.workers(cluster.cpu_node)
+        run.process.kill()
+        run.process.wait()
+        finished = len(run.finished())
+        assert workers
+        wait_until(lambda: not marked(run.marker) and not set(workers) & set(cluster.workers(cluster.cpu_node)), 15)
+        assert run.start().end()[1] == UNHARMED
+    assert json.loads((tmp_path / "out/summary.json").read_text())["outcomes"]["resumed"] == finished
+
+
+def test_a_path_that_a_node_lacks_is_named_with_the_node_before_any_work(cluster, tmp_path):
+    with Victim(tmp_path, cluster, "--needs", tmp_path / "uniref.fasta") as run:
+        assert run.process.wait(120) == 2
+    assert f"{cluster.cpu_node[:8]}) cannot read {tmp_path / 'uniref.fasta'}" in run.log
+    assert run.events("ready") == []
+
+
+DEMAND = """
+import sys, ray
+from hybrid.cluster.demand import Demand
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+ray.init(sys.argv[1], logging_level="ERROR")
+if len(sys.argv) > 2:
+    Demand(most_gpus=2).ask(40, 8)
+    print(flush=True)
+    sys.stdin.read()
+state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+requests = [one for constraint in state.cluster_resource_constraints for one in constraint.resource_requests]
+legacy = ray.experimental.internal_kv._internal_kv_get(b"autoscaler_resource_request") or b""
+print(*(legacy.count(kind.encode()) + sum(one.count for one in requests if kind in one.request.resources_bundle)
+        for kind in ("CPU", "GPU")))
+"""
+
+
+@pytest.mark.long
+def test_the_autoscaler_hears_the_demand_and_a_killed_driver_withdraws_it(cluster):
+    command = [sys.executable, "-c", DEMAND, cluster.address]
+
+    def demand():
+        time.sleep(0.5)
+        return subprocess.run(command, env=cluster.environment, capture_output=True, text=True, check=True).stdout
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, "ask"], env=cluster.environment, **pipes) as driver:
+        driver.stdout.readline()
+        assert demand() == "40 2\n"
+        driver.kill()
+    wait_until(lambda: demand() == "0 0\n", 60)

@@ -1,0 +1,100 @@
+"""A run of `workload.py` in a process of its own, watched through its run folder."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+import uuid
+from collections import Counter
+
+import psutil
+
+from tests.pipelines import workload
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"no end to waiting for {condition}"
+        time.sleep(0.05)
+    return value
+
+
+def read_lines(path):
+    """The last line may be half written."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def marked(marker):
+    """The processes that have inherited a variable."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if marker in process.environ():
+                found.append(process)
+    return found
+
+
+class Victim:
+    def __init__(self, folder, cluster, *flags):
+        self.folder, self.cluster, self.flags, self.process = folder, cluster, flags, None
+        self.marker = f"MARK_{uuid.uuid4().hex}"
+
+    def start(self):
+        command = ["run", f"{workload.__file__}:build", "--out", "out", "--address", self.cluster.address, *self.flags]
+        with (self.folder / "stdout").open("w") as results, (self.folder / "stderr").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "hybrid", *map(str, command)],
+                cwd=self.folder,
+                env=self.cluster.environment | {self.marker: ""},
+                stdout=results,
+                stderr=log,
+            )
+        return self
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return (self.folder / "stderr").read_text()
+
+    def events(self, kind, **wanted):
+        wanted["event"] = kind
+        return [one for one in read_lines(self.folder / "out/events.jsonl") if wanted.items() <= one.items()]
+
+    def finished(self):
+        return [entry["values"][0][0] for entry in read_lines(self.folder / "out/ledger.jsonl")]
+
+    def wait_for(self, condition):
+        def is_met():
+            assert self.process.poll() is None, self.log
+            return condition()
+
+        return wait_until(is_met)
+
+    def wait_for_more(self, count):
+        before = len(self.finished())
+        self.wait_for(lambda: len(self.finished()) >= before + count)
+
+    def end(self):
+        """Let it finish. Gives the inputs, and how many of them were lost, doubled, wrong and done again."""
+        count = max(self.finished()) + 3 * workload.WINDOW
+        (self.folder / "partial").write_text(str(count))
+        (self.folder / "partial").replace(self.folder / "enough")
+        self.process.wait(300)
+        results = read_lines(self.folder / "stdout")
+        seen, right = Counter(number for number, _ in results), workload.expected(count)
+        files = {int(path.stem): int(path.read_text()) for path in (self.folder / "out/sums").glob("[0-9]*.txt")}
+        return count, {
+            # An input that failed is lost, even if a later run has made it good.
+            "lost": sum(not seen[number] for number in range(count)) + len(self.events("failure")),
+            "doubled": len(results) - len(seen),
+            "wrong": sum(result not in right or files.get(result[0]) != result[1] for result in results),
+            "redone": len(self.finished()) - len(set(self.finished())),
+        }
