@@ -18,13 +18,14 @@ commands:
   run FILE.py:NAME    run a pipeline of your own
   eval RUN            score a trained policy
   report RUN          write a run's report.html, also while it is live
+  plan RUN            predict a run on other hardware
   download NAME       fetch AlphaFold2's parameters or a sequence database
   doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("doctor", "report", "eval", "download")
+_COMMANDS = ("doctor", "report", "plan", "eval", "download")
 
 
 def main(argv: list[str] | None = None) -> int:

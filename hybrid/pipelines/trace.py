@@ -4,9 +4,9 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Literal
 
-from hybrid.cluster.machine import Machine, Node
+from hybrid.cluster.machine import Machine, Node, local_machine
 from hybrid.pipelines.graph import Graph, StageSpec
 from hybrid.pipelines.placement import Placement, Plan
 from hybrid.pipelines.scheduler.messages import Call, Lost, Ready, ReplicaId, Returned, WorkerEvent
@@ -23,7 +23,7 @@ class Trace:
         self._sent: dict[ReplicaId, deque[tuple[float, Call]]] = {}
         self._free_since: dict[ReplicaId, float] = {}
         self._keys: dict[str, dict[Hashable, int]] = {}
-        self._driver = {"call_seconds": 0.0, "input_seconds": 0.0}
+        self._driver = {"launch_seconds": 0.0, "call_seconds": 0.0, "input_seconds": 0.0}
 
     def start(self, graph: Graph, plan: Plan, machine: Machine, executor: str) -> None:
         self._log(
@@ -32,6 +32,8 @@ class Trace:
             executor=executor,
             cpus=machine.cpus,
             gpus=machine.gpus,
+            # --cpus may claim more cores than there are.
+            real_cpus=min(machine.cpus, local_machine(gpus=0).cpus) if len(machine.nodes) == 1 else machine.cpus,
             stages=[_describe(spec, plan.stages[spec.name]) for spec in graph.stages],
             feedback=[dataclasses.asdict(one) for one in graph.feedback],
             scoped=graph.scoped,
@@ -68,7 +70,7 @@ class Trace:
         self._free_since[event.replica] = now
         sizes = [parcel.size for result in event.results for parcel in result.outputs]
         fields: dict[str, Any] = {
-            "items": len(event.results),
+            "items": sum(not result.done for result in event.results),
             "seconds": round(event.seconds, 6),
             "overhead": round(now - began - event.seconds, 6),
             "outputs": len(sizes),
@@ -79,10 +81,10 @@ class Trace:
             fields |= {"key": keys.setdefault(call.key, len(keys)), "cold": call.cold}
         return fields
 
-    def spent(self, since: float, on_input: bool) -> float:
-        """Count the driver's own time, which goes on inputs and their results or else on calls. Returns the time."""
+    def spent(self, since: float, on: Literal["launch", "call", "input"]) -> float:
+        """Count the driver's own time, by what it grows with. Returns the time."""
         now = time.perf_counter()
-        self._driver["input_seconds" if on_input else "call_seconds"] += now - since
+        self._driver[f"{on}_seconds"] += now - since
         return now
 
     def end(self) -> None:

@@ -10,7 +10,7 @@ import mmap
 import re
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -266,20 +266,26 @@ def find_runs(path: Path) -> list[Entry]:
     return entries
 
 
-def read_history(path: Path, entry: Entry, deadline: float = math.inf) -> History:
-    """Raises TimeoutError at `deadline`, by `time.monotonic`. A damaged line costs only its own event."""
-    history = History()
+def read_events(path: Path, entry: Entry) -> Iterator[Event]:
+    """The events of one run. A damaged line costs only its own event."""
     with path.open("rb") as file:
         file.seek(entry.offset)
-        for count, line in enumerate(file):
-            if count % 4096 == 4095 and time.monotonic() > deadline:
-                raise TimeoutError
-            if not (event := _parse(line)):
-                continue
-            if history.status or (count and event["event"] == "start"):
-                break
-            with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
-                history.add(event)
+        for count, event in enumerate(filter(None, map(_parse, file))):
+            if count and event["event"] == "start":
+                return
+            yield event
+            if event["event"] == "end":
+                return
+
+
+def read_history(path: Path, entry: Entry, deadline: float = math.inf) -> History:
+    """Raises TimeoutError at `deadline`, by `time.monotonic`."""
+    history = History()
+    for count, event in enumerate(read_events(path, entry)):
+        if count % 4096 == 4095 and time.monotonic() > deadline:
+            raise TimeoutError
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            history.add(event)
     history.close()
     return history
 

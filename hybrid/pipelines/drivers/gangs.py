@@ -43,6 +43,7 @@ class Gang:
         first, *others = (self._reports.pop(rank) for rank in range(self._awaited))
         for other in others:
             first.warnings += other.warnings
+            first.gpu_samples += other.gpu_samples
             first.printed += other.printed
             if isinstance(first.event, Returned) and isinstance(other.event, Returned):
                 first.event.results = [*first.event.results, *other.event.results]

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import time
-from typing import Any
+from typing import Any, Literal
 
 from hybrid.cluster.machine import is_short_of_memory, local_machine
 from hybrid.cluster.session import Session
@@ -42,6 +42,12 @@ from hybrid.runs.config import RunConfig
 _LONGEST_SLEEP = 0.1
 _ADMISSION_SECONDS = 0.005
 _SURVEY_SECONDS = 1.0
+_CHARGED_TO: dict[type, Literal["launch", "input"]] = {
+    Launch: "launch",
+    Kill: "launch",
+    Resolved: "input",
+    Write: "input",
+}
 
 
 def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, shared: Any, limit: float | None) -> Run:
@@ -121,7 +127,7 @@ class _Loop:
                     self.cut_short |= not self._scheduler.flow.input_ended
                     return decision
                 self._carry_out(decision)
-                began = self.trace.spent(began, on_input=isinstance(decision, Resolved | Write))
+                began = self.trace.spent(began, _CHARGED_TO.get(type(decision), "call"))
             self._survey()
             self._recorder.tick(self._scheduler.summary)
             # Reading an input may take long, so it comes after what is finished has been delivered and recorded.
@@ -129,7 +135,7 @@ class _Loop:
             if admitting:
                 began = time.perf_counter()
                 self._admit()
-                self.trace.spent(began, on_input=True)
+                self.trace.spent(began, "input")
             self._wait(0 if admitting else self._scheduler.wake_at() - self._recorder.now())
 
     def _admit(self) -> None:
@@ -209,12 +215,12 @@ class _Loop:
         except queue.Empty:
             return
         while True:
-            began = time.perf_counter()
+            began, was_booting = time.perf_counter(), self._crew.ray and self._crew.ray.booting
             if isinstance(message, Report):
                 self._hear(message)
             else:
                 message()
-            self.trace.spent(began, on_input=False)
+            self.trace.spent(began, "launch" if was_booting else "call")
             if self._mailbox.empty():
                 return
             message = self._mailbox.get()

@@ -41,7 +41,7 @@ class Elastic:
                 self._decisions.append(Launch(pool.launch(now).id))
 
     def _needs_replica(self, pool: Pool) -> bool:
-        if len(pool.replicas) >= pool.place.most or pool.idle or self._flow.is_short_of_memory:
+        if len(pool.replicas) >= min(pool.place.most, pool.useful) or pool.idle or self._flow.is_short_of_memory:
             return False
         if pool.inbox.items <= len(pool.starting) * batch_limit(pool) or not room(pool, 1):
             return False
@@ -74,6 +74,7 @@ class Elastic:
         for pool, load in loads.items():
             if not (pool.spec.source or pool.busy or pool.inbox.items) and drained.issuperset(pool.spec.after):
                 drained.add(pool.name)
+            pool.useful = max(1, pace * load) if load else math.inf
             if not pool.place.elastic:
                 pool.target = pool.place.most
             elif pool.name in drained:

@@ -54,6 +54,8 @@ class Pool:
         self.resize(plan)
         self.target = self.place.share
         """The replicas that would keep it at the pace of the other stages."""
+        self.useful = math.inf
+        """More replicas than this would outrun a stage that cannot grow."""
         self.costs = Costs()
         self.grace = (0.0 if spec.local else _GRACE) if spec.grace is None else spec.grace
         # An accelerator must never wait for a core.
