@@ -14,7 +14,7 @@ from hybrid.runs.report.writing import Report
 from hybrid.runs.verdict import judge
 
 # A folder names its section, and so could name any module if this list did not hold it back.
-_SECTIONS = ("hybrid.fold.report", "hybrid.rl.report", "hybrid.sat.report")
+_SECTIONS = ("hybrid.fold.report", "hybrid.rl.report", "hybrid.sat.description")
 
 
 @dataclass(frozen=True, kw_only=True)

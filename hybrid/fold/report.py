@@ -1,6 +1,7 @@
 """How `fold` shows itself: in the progress display, the verdict, the report and a notebook."""
 
 import base64
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,6 @@ from urllib.parse import quote
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, structure_picture
 from hybrid.runs.report import Html, Subject, facts, fragment, table, tag
-from hybrid.runs.tables import read_rows
 from hybrid.runs.wording import shortened
 
 Cells = Mapping[str, str]
@@ -20,7 +20,7 @@ Cells = Mapping[str, str]
 _MANY_QUERIES = 100
 _PICTURE_BYTES = 2_000_000
 _LARGEST_IMAGE = 150_000
-_CARDS, _NOTEBOOK_ROWS = 4, 12
+_CARDS, _NOTEBOOK_ROWS, _HURRIED_ROWS = 4, 12, 1000
 _STYLE = Html(
     ".hybrid td .structure{width:56px;height:56px;margin:-3px 0}.hybrid td .confidence{width:150px;height:32px}"
     ".hybrid figure .confidence{height:44px}.hybrid figure .structure{max-width:260px;margin:auto}"
@@ -52,7 +52,7 @@ def description(config: FoldConfig, total: int) -> dict[str, Any]:
 
 
 def section(subject: Subject) -> Html:
-    rows = list(read_rows(subject.folder / "results.csv"))
+    rows = list(subject.rows("results.csv"))
     if subject.history.status is None:
         # The table is written as a run ends, and until then only the files tell what is finished.
         listed = {row["id"] for row in rows}
@@ -60,7 +60,8 @@ def section(subject: Subject) -> Html:
         rows += [
             {"id": name, "status": "ok", "structure": f"structures/{name}.pdb"} for name in names if name not in listed
         ]
-    return _results(subject.folder, rows, len(rows), lambda: subject.is_late, in_report=True) if rows else Html()
+    most = len(rows) if subject.deadline == math.inf else _HURRIED_ROWS
+    return _results(subject.folder, rows, most, lambda: subject.is_late, in_report=True) if rows else Html()
 
 
 def notebook_html(folder: Path, rows: Sequence[Mapping[str, Any]]) -> str:
@@ -106,6 +107,7 @@ def _results(folder: Path, rows: Sequence[Cells], most: int, is_late: Callable[[
         tag("p.note", _DRAFT) if is_draft else None,
         [tag("div.cards", cards), tag("p.keys", tag("span.key", f"{name} by residue:"), keys)] if cards else None,
         _table(rows[:most], pictures, name, in_report),
+        tag("p.note", f"hybrid report lists all {len(rows):,}.") if in_report and most < len(rows) else None,
         unpictured if in_report and len(pictures) < len(structures) else None,
     )
 

@@ -9,7 +9,6 @@ from hybrid.rl.config import RLConfig
 from hybrid.rl.metrics import COLUMNS, Row
 from hybrid.runs.report import Html, Line, Subject, chart, facts, fragment, tag
 from hybrid.runs.series import Series
-from hybrid.runs.tables import read_rows
 from hybrid.runs.wording import duration
 
 # A budget beyond this stands for no end.
@@ -35,16 +34,8 @@ def description(config: RLConfig, steps: int) -> dict[str, Any]:
 
 
 def section(subject: Subject) -> Html:
-    def rows() -> Iterable[Row]:
-        for count, cells in enumerate(read_rows(subject.folder / "metrics.csv")):
-            if count > 1000 and subject.is_late:
-                raise TimeoutError
-            yield {name: float(cell or "nan") for name, cell in cells.items()}
-
-    try:
-        return _curves(rows(), in_full=True)
-    except TimeoutError:
-        return tag("p.note", "The run was stopped in a hurry. hybrid report draws its learning curves.")
+    rows = ({name: float(cell or "nan") for name, cell in cells.items()} for cells in subject.rows("metrics.csv"))
+    return _curves(rows, in_full=True)
 
 
 def training_html(rows: Iterable[Row]) -> str:

@@ -118,6 +118,10 @@ class History:
     def device(self, stage: str) -> str:
         return self.devices.get(stage) or str(self.specs.get(stage, {}).get("device", "cpu"))
 
+    def members(self, stage: str) -> int:
+        """The workers that one track stands for: a gang has one track."""
+        return int(self.specs.get(stage, {}).get("members", 1))
+
     def sent(self, now: float, stage: str, replica: int, cold: bool) -> None:
         track = self.tracks[stage, replica]
         if not track.calls:
@@ -128,7 +132,8 @@ class History:
         """Each stage gains `up_seconds`. Unlike its busy and idle times, that covers the gaps between calls too."""
         up = dict.fromkeys(stages, 0.0)
         for (stage, _), track in self.tracks.items():
-            up[stage] += track.earlier_up_seconds + (0 if track.ready is None else now - track.ready)
+            seconds = track.earlier_up_seconds + (0 if track.ready is None else now - track.ready)
+            up[stage] += seconds * self.members(stage)
         self.stages = {name: {**stage, "up_seconds": up[name]} for name, stage in stages.items()}
         self.outcomes, self.counted_at = outcomes, now
 
@@ -157,7 +162,7 @@ class History:
         track.busy.add(now - seconds, now)
         if event.get("cold") and self.specs[place[0]]["wants_gpu"]:
             track.cold.add(now - seconds, now)
-            self.cold_seconds[place[0]] += seconds
+            self.cold_seconds[place[0]] += seconds * self.members(place[0])
         if track.calls:
             track.calls.popleft()
         track.calling_since = now

@@ -82,7 +82,7 @@ class Gauge:
         tracks = [track for (stage, _), track in list(history.tracks.items()) if stage == name]
         calling = [track for track in tracks if track.calls]
         waited = now - min((track.calling_since for track in calling), default=now)
-        up = sum(track.ready is not None for track in tracks)
+        up = sum(track.ready is not None for track in tracks) * history.members(name)
         doing = ""
         if not up and any(track.launched is not None for track in tracks):
             awaits_ray = history.start["executor"] == "ray" and not history.specs[name]["local"]

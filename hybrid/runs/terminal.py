@@ -32,7 +32,7 @@ _SPARE_COLUMNS = ("bar", "device", "rate", "replicas", "queue", "done", "busy")
 class TerminalDisplay:
     def __init__(self) -> None:
         self._terminal: TextIO = sys.stderr
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._frame = ""
         self._is_drawn = self._mid_line = self._is_closed = False
         self._drawn_at = 0.0
@@ -65,6 +65,8 @@ class TerminalDisplay:
             self._terminal.flush()
 
     def write_above(self, stream: TextIO, text: str) -> int:
+        if os.getpid() != self._process:  # A fork may have copied the lock while it was held.
+            return stream.write(text)
         with self._lock:
             if not text or self._is_closed or (stream.seekable() and not stream.isatty()):
                 return stream.write(text)

@@ -50,7 +50,10 @@ def judge(history: History) -> Verdict:
     if history.shape == "race":
         bottleneck, (finding, remedy) = None, _race(history, uses)
     elif history.startup_seconds > history.counted_at / 2 and not _worked_meanwhile(history, uses):
-        bottleneck, (finding, remedy) = None, _start_up(history, uses)
+        finding, remedy = _start_up(history, uses)
+        if ready := [history.first_ready[use.name] for use in accelerated if use.on_gpu]:
+            finding += f"; the GPU waited {duration(min(ready))} for its stage to start"
+        return Verdict(f"{finding}. {remedy}", None, waited)
     else:
         bottleneck, finding, remedy = _steady(history, uses)
     wait = _wait(history, accelerated, waited or 0.0, bottleneck)
@@ -65,7 +68,7 @@ def _uses(history: History) -> list[_Use]:
             continue
         busy, on_gpu = stage["busy_seconds"], history.device(name) != "cpu"
         idle = {reason: stage[f"{reason}_seconds"] for reason in _REASONS}
-        cores = 0.0 if on_gpu else busy * spec["cores"] * spec.get("members", 1)
+        cores = 0.0 if on_gpu else busy * spec["cores"]
         replicas, up = max(stage["replicas"], 1), stage["up_seconds"]
         uses.append(_Use(name, window, replicas, up, busy, idle, cores, bool(spec["wants_gpu"]), on_gpu))
     return uses

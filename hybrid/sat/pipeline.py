@@ -13,8 +13,8 @@ from hybrid.cluster.machine import Machine, local_machine
 from hybrid.pipelines import Pipeline, Queue
 from hybrid.sat.candidate import quality
 from hybrid.sat.config import SatConfig
+from hybrid.sat.description import description
 from hybrid.sat.lanes import BEST, Cdcl, Gradient, Guided, Walk
-from hybrid.sat.report import description
 
 FORMAT_VERSION = 1
 """Of the verdicts in a run's ledger. No setting changes whether a formula is satisfiable, so none redoes one."""

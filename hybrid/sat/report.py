@@ -1,16 +1,15 @@
-"""How `sat` shows itself: in the progress display, the verdict, the report and a notebook."""
+"""How `sat` shows itself in the report and in a notebook."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybrid.runs.history import History
 from hybrid.runs.report import Html, Line, Subject, chart, facts, fragment, table, tag
 from hybrid.runs.series import Series
-from hybrid.runs.tables import read_rows
 from hybrid.runs.wording import duration, shortened
 
 _TONES = {"SAT": "good", "UNSAT": "cpu", "UNKNOWN": "warn"}
@@ -24,26 +23,8 @@ _NOTEBOOK_ROWS = 20
 _MODEL_COLUMNS, _MODEL_ROWS = 100, 20
 
 
-def description(lanes: Iterable[str]) -> dict[str, Any]:
-    """For `Pipeline.describe`."""
-    lanes = list(lanes)
-    # The guided lane is nothing without its guide.
-    alone = {lane: "gradient,guided" if lane == "guided" and "gradient" in lanes else lane for lane in lanes}
-    return {
-        "unit": "formulas",
-        "lowest": ("gradient_unsatisfied", "walk_unsatisfied"),
-        "setup": {"gradient": "loading JAX", "walk": "loading or compiling its kernels"},
-        "advice": {
-            lane: f"--lanes {kept}, on formulas of this kind"
-            for lane, kept in alone.items()
-            if len(kept.split(",")) < len(lanes)
-        },
-        "section": section,
-    }
-
-
-def section(subject: Subject) -> Html:
-    rows = list(read_rows(subject.folder / "results.csv"))
+def results_and_lanes(subject: Subject) -> Html:
+    rows = list(subject.rows("results.csv"))
     answers = _answer(rows[0]) if len(rows) == 1 else _answers(rows, len(rows), sortable=True) if rows else None
     return tag("div", answers, _lanes(subject.history) if subject.history.tracks else None)
 
@@ -88,14 +69,17 @@ def _answers(rows: Sequence[Mapping[str, Any]], most: int, sortable: bool = Fals
 
 
 def _lanes(history: History) -> Html:
+    is_single = history.description.total == 1
+
     def line(lane: str, figure: str, steps: bool) -> Line:
         points = history.figures.get((lane, f"{lane}_{figure}"), Series()).points()
-        # A lane's best stands until the end.
-        return Line(lane, [*points, (history.now, points[-1][1])] if points and steps else points, steps)
+        if points and steps:
+            # A lane's best stands until the end, where a winner's falls to none.
+            points.append((history.now, 0 if is_single and history.winners[lane] else points[-1][1]))
+        return Line(lane, points, steps)
 
     unsatisfied = [line(lane, "unsatisfied", steps=True) for lane in ("walk", "gradient")]
     fewest = {one.name: int(min(value for _, value in one.points)) for one in unsatisfied if one.points}
-    is_single = history.description.total == 1
     rows = [
         (
             *(

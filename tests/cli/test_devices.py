@@ -64,7 +64,7 @@ def test_a_worker_reports_the_utilisation_of_its_own_gpu(two_gpus, tmp_path, exe
     samples = {(one["gpu"][:5], *sample[1:]) for one in events if one["event"] == "gpu" for sample in one["samples"]}
     assert samples == (set() if gpu is None else {(f"GPU {gpu}", 11 * (gpu + 1), gpu + 1)})
     if gpu is not None:
-        assert f"at {11 * (gpu + 1)}% utilisation" in done.stderr
+        assert f"GPU utilisation</dt><dd>{11 * (gpu + 1)}%" in (tmp_path / "out/report.html").read_text()
         assert f"<title>GPU {gpu} on " in (tmp_path / "out/report.html").read_text()
 
 

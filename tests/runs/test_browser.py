@@ -46,6 +46,11 @@ def visit(browser):
     page.close()
 
 
+def random_structure():
+    rng, atom = random.Random(0), "ATOM  {0:5}  CA  ALA A{0:4}    {1:8.3f}{2:8.3f}{3:8.3f}  1.00{4:6.2f}\n"
+    return "".join(atom.format(n, *(rng.uniform(0, 99) for _ in range(4))) for n in range(400))
+
+
 def column(page, heading):
     position = page.locator(".sortable th").all_inner_texts().index(heading) + 1
     return page.locator(f".sortable td:nth-child({position})").all_inner_texts()
@@ -83,9 +88,7 @@ def test_twenty_thousand_proteins_fit_in_ten_megabytes_and_can_be_sorted_and_fil
         for n in range(20_000)
     ]
     (fold_folder / "results.csv").write_text(csv_text([one.name for one in fields(Row)], map(asdict, rows)))
-    atom = "ATOM  {0:5}  CA  ALA A{0:4}    {1:8.3f}{2:8.3f}{3:8.3f}  1.00{4:6.2f}\n"
-    atoms = (atom.format(n, *(rng.uniform(0, 99) for _ in range(4))) for n in range(400))
-    (fold_folder / "a.pdb").write_text("".join(atoms))
+    (fold_folder / "a.pdb").write_text(random_structure())
     assert main(["report", str(fold_folder)]) == 0
     assert (fold_folder / "report.html").stat().st_size < 10_000_000
     page = visit(fold_folder)
@@ -101,13 +104,24 @@ def test_twenty_thousand_proteins_fit_in_ten_megabytes_and_can_be_sorted_and_fil
     assert column(page, "Query") == ["sp_Q12345_PROT_HUMAN"]
 
 
+def test_a_killed_fold_run_shows_the_structures_that_it_had_written(fold_folder, visit):
+    log = fold_folder / "events.jsonl"
+    log.write_text(log.read_text().rpartition('"event":"end"')[0])
+    (fold_folder / "results.csv").unlink()
+    (fold_folder / "structures").mkdir()
+    (fold_folder / "structures/early.pdb").write_text(random_structure())
+    assert main(["report", str(fold_folder)]) == 0
+    page = visit(fold_folder)
+    assert (column(page, "Query"), page.locator(".cards .structure").count()) == (["early"], 1)
+
+
 def test_sat_shows_each_lanes_progress_and_a_file_name_stays_text(tmp_path, visit):
     name = tmp_path / "<img src=x>.cnf"
     name.write_bytes((EXAMPLES / "random-3sat.cnf").read_bytes())
     result = hybrid.sat.solve(name, lanes="walk", out=tmp_path / "out")
     page = visit(tmp_path / "out")
     assert str(name) in page.inner_text("main")
-    assert page.locator("tr", has_text="Local search").locator("td").last.inner_text() == "1"
+    assert page.locator("tr", has_text="Local search").locator("td").all_inner_texts()[-2:] == ["0", "1"]
     assert "<img" not in result._repr_html_()
 
 

@@ -17,6 +17,7 @@ from hybrid.cli.main import main
 from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines import Pipeline
 from hybrid.runs.report import Line, chart, tag
+from hybrid.runs.report.writing import Report
 from hybrid.runs.tables import csv_text, read_rows
 
 STUCK = """
@@ -73,6 +74,16 @@ def test_neither_a_broken_section_nor_an_unwritable_report_fails_a_run(tmp_path,
     (tmp_path / "report.html").mkdir()
     assert pipeline.run([1, 2], out=tmp_path, executor="inline").results == [1, 0.5]
     assert "warning: no report was written" in capsys.readouterr().err
+
+
+def test_a_section_gives_way_to_somebody_who_is_waiting(tmp_path):
+    def section(subject):
+        return f"{sum(1 for _ in subject.rows('long.csv'))} rows"
+
+    Pipeline("p").stage(invert).run([1], out=tmp_path, executor="inline")
+    (tmp_path / "long.csv").write_text(csv_text(["n"], [[n] for n in range(2000)]))
+    assert "2000 rows" in Report.of(tmp_path).write(section).read_text()
+    assert "hybrid report draws them" in Report.of(tmp_path, seconds=0).write(section).read_text()
 
 
 def test_a_misspelt_description_is_refused():

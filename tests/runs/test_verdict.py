@@ -87,6 +87,12 @@ def test_inline_is_not_advised_where_the_work_would_take_longer_than_ray_did(scr
     assert judge(run.history).text.startswith("Start-up took 6.0 s of the 10 s. The last to be ready")
 
 
+def test_a_gang_is_as_busy_as_each_of_its_members(script):
+    run = script({"learn": GPU | {"members": 4}}, gpus=4).up("learn", busy=240, starved=160)
+    run.counts["learn"]["replicas"] = 4
+    assert "busy 60% of the time; each of the 4 GPUs waited 40 s (40%)" in judge(run.count(101).history).text
+
+
 def test_a_late_stage_is_no_excuse_when_another_worked_all_along(script):
     run = script({"a": {}, "b": {}}).up("a", busy=99).up("b", at=70, busy=1, starved=29).count(100)
     assert judge(run.history).bottleneck == "a"

@@ -1,13 +1,13 @@
 """The page: the verdict, where the time went, the pipeline's results, and what went wrong."""
 
 import base64
+import contextlib
 import hashlib
-import itertools
 import json
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from hybrid.runs.history import Entry, History, Problem
 from hybrid.runs.report.charts import Line, chart, key
 from hybrid.runs.report.markup import Html, asset, facts, join, table, tag
 from hybrid.runs.report.timeline import timeline
+from hybrid.runs.tables import read_rows
 from hybrid.runs.verdict import judge
 from hybrid.runs.wording import counted, duration, shortened
 
@@ -29,6 +30,7 @@ _STATES = {
 }
 _TONES = {"done": "good", "running": "cpu", "partial": "warn", "interrupted": "warn"}
 _FLAG = re.compile(r"(--[a-z-]+(?: (?!or\b)[a-z0-9]+(?:,[a-z]+)*)?)")
+_QUICK_ROWS, _LEDGER_BYTES = 1000, 5_000_000
 _MOST_RESULTS, _MOST_RUNS, _LONGEST_CONFIG = 200, 50, 20_000
 
 
@@ -44,6 +46,13 @@ class Subject:
     @property
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
+
+    def rows(self, name: str) -> Iterator[dict[str, str]]:
+        """Of a CSV file in the folder. A long one raises TimeoutError at the deadline, and the page then says why."""
+        for count, row in enumerate(read_rows(self.folder / name)):
+            if count > _QUICK_ROWS and self.is_late:
+                raise TimeoutError
+            yield row
 
 
 Section = Callable[[Subject], str]
@@ -96,7 +105,7 @@ def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[Entry]
     about = [str(subject.folder)]
     if start:
         machine = f"{counted(start['cpus'], 'core')}, {counted(start['gpus'], 'GPU') if start['gpus'] else 'no GPU'}"
-        about += [_date(start), machine, "inline" if start["executor"] == "inline" else "on Ray"]
+        about += [_date(start), machine, *(["inline executor"] if start["executor"] == "inline" else [])]
     notes = {
         "running": "The run is live. Repeat hybrid report to see more.",
         "killed": "The run ended without a word, so its last seconds are missing. The same command resumes it.",
@@ -159,6 +168,8 @@ def stage_table(history: History) -> Html:
 def _own_section(section: Section, subject: Subject) -> Html:
     try:
         return Html(section(subject))
+    except TimeoutError:
+        return tag("p.note", "Drawing these would have held up the end of the run. hybrid report draws them.")
     except Exception as error:  # noqa: BLE001 - The page says what went wrong, and the rest of it is still of use.
         return tag("p.note", f"This section could not be drawn: {type(error).__name__}: {error}")
 
@@ -174,23 +185,20 @@ def figure_charts(history: History) -> Html:
 
 def _recorded(subject: Subject) -> Html:
     """For a pipeline with no section of its own: its figures, and the first results in its ledger."""
-    rows, ledger = [], subject.folder / "ledger.jsonl"
+    lines, ledger = [], subject.folder / "ledger.jsonl"
     if ledger.exists():
         with ledger.open("rb") as file:
-            for line in itertools.islice(file, _MOST_RESULTS):
-                try:
-                    entry = json.loads(line)
-                    values = ", ".join(json.dumps(value, ensure_ascii=False) for value in entry["values"])
-                    files = ", ".join(entry["files"])
-                    result = [tag("code", shortened(values, 300)), " ", tag("span.note", shortened(files, 200))]
-                    rows.append((result, f"{entry['seconds']:.3f}"))
-                except (ValueError, KeyError, TypeError):
-                    continue
-                if subject.is_late:
-                    break
+            lines = file.read(_LEDGER_BYTES).splitlines()
+    rows = []
+    for line in lines[:_MOST_RESULTS]:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            entry = json.loads(line)
+            values = ", ".join(json.dumps(value, ensure_ascii=False) for value in entry["values"])
+            files = tag("span.note", shortened(", ".join(entry["files"]), 200))
+            rows.append(([tag("code", shortened(values, 300)), " ", files], f"{entry['seconds']:.3f}"))
     results = table(("Result and files", ">Seconds"), rows, sortable=True) if rows else None
-    more = tag("p.note", f"These are the first {_MOST_RESULTS} to finish. ledger.jsonl has all.")
-    return join([figure_charts(subject.history), results, more if len(rows) == _MOST_RESULTS else None])
+    more = tag("p.note", f"These are the first {len(rows)} to finish. ledger.jsonl has all.")
+    return join([figure_charts(subject.history), results, more if 0 < len(rows) < len(lines) else None])
 
 
 def _problems(history: History) -> Html | None:

@@ -23,6 +23,7 @@ class _Drawing:
         self._extent = max(history.now, 1e-3)
         self._bin = bin_width(self._extent)
         self.parts: list[Html] = []
+        self.colours: set[str] = set()
         self.y = 26.0
 
     def x(self, seconds: float) -> float:
@@ -36,6 +37,8 @@ class _Drawing:
         pitch = 24 if len(groups) == 1 else max(6, min(16, 96 // max(len(groups), 1)))
         is_accelerated = history.specs.get(name, {}).get("wants_gpu") or history.device(name) != "cpu"
         replicas = counted(len(tracks), "replica") if tracks else "not started"
+        if tracks and history.members(name) > 1:
+            replicas = f"a gang of {history.members(name)}"
         self.parts += [
             tag("text.name", shortened(name, 16), tag("title", name), x=0, y=self.y + 11),
             tag("text.faint", f"{history.device(name)}, {replicas}", x=0, y=self.y + 25),
@@ -52,6 +55,7 @@ class _Drawing:
 
     def _row(self, tracks: Sequence[Track], top: float, height: int, is_accelerated: bool) -> list[Html]:
         middle, colour = top + height / 2, "gpu" if is_accelerated else "cpu"
+        self.colours.add(colour)
         layers = {
             "idle": [track.up for track in tracks],
             "starting": [track.starting for track in tracks],
@@ -94,6 +98,7 @@ class _Drawing:
         self.y = floor + 3
 
     def gpu(self, name: str, utilisation: Series, memory: Series) -> None:
+        self.y += _GAP / 2
         self.parts.append(tag("path.grid", d=f"M{_LEFT} {self.y:g}H{_RIGHT}M{_LEFT} {self.y + _STRIP:g}H{_RIGHT}"))
         self.parts.append(tag("text.name", shortened(name, 16), tag("title", name), x=0, y=self.y - 1))
         self.strip(utilisation, 100, "gpu", f"0–100%, {max(size for _, size in memory.points()):.1f} GiB")
@@ -110,8 +115,8 @@ class _Drawing:
         history, x = self._history, float(_LEFT)
         keys = {
             "starting": ("starting", True),
-            "cpu": ("CPU stage at work", True),
-            "gpu": ("accelerator stage at work", any(spec["wants_gpu"] for spec in history.specs.values())),
+            "cpu": ("CPU stage at work", "cpu" in self.colours),
+            "gpu": ("accelerator stage at work", "gpu" in self.colours),
             "cold": ("first call, compiling", bool(history.cold_seconds)),
             "idle": ("idle", True),
             "bad": ("worker lost", any(track.losses for track in history.tracks.values())),
