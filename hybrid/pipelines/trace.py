@@ -24,6 +24,7 @@ class Trace:
         self._free_since: dict[ReplicaId, float] = {}
         self._keys: dict[str, dict[Hashable, int]] = {}
         self._driver = {"launch_seconds": 0.0, "call_seconds": 0.0, "input_seconds": 0.0}
+        self.begin_work()
 
     def start(self, graph: Graph, plan: Plan, machine: Machine, executor: str) -> None:
         self._log(
@@ -81,11 +82,15 @@ class Trace:
             fields |= {"key": keys.setdefault(call.key, len(keys)), "cold": call.cold}
         return fields
 
-    def spent(self, since: float, on: Literal["launch", "call", "input"]) -> float:
-        """Count the driver's own time, by what it grows with. Returns the time."""
-        now = time.perf_counter()
-        self._driver[f"{on}_seconds"] += now - since
-        return now
+    def begin_work(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.thread_time()
+
+    def spent(self, on: Literal["launch", "call", "input"]) -> None:
+        """Count the driver's own time since `begin_work` or the last count, by what it grows with."""
+        wall, cpu = self._wall, self._cpu
+        self.begin_work()
+        # Inputs and results wait for the disk. Any other wait is for a core, of which a larger machine has more.
+        self._driver[f"{on}_seconds"] += self._wall - wall if on == "input" else self._cpu - cpu
 
     def end(self) -> None:
         self._log("driver", **{name: round(seconds, 6) for name, seconds in self._driver.items()})

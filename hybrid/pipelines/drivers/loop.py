@@ -121,21 +121,21 @@ class _Loop:
 
     def _until_finished(self) -> Finish:
         while True:
-            began = time.perf_counter()
+            self.trace.begin_work()
             for decision in self._scheduler.decide(self._recorder.now()):
                 if isinstance(decision, Finish):
                     self.cut_short |= not self._scheduler.flow.input_ended
                     return decision
                 self._carry_out(decision)
-                began = self.trace.spent(began, _CHARGED_TO.get(type(decision), "call"))
+                self.trace.spent(_CHARGED_TO.get(type(decision), "call"))
             self._survey()
             self._recorder.tick(self._scheduler.summary)
             # Reading an input may take long, so it comes after what is finished has been delivered and recorded.
             admitting = self._scheduler.wants_input()
             if admitting:
-                began = time.perf_counter()
+                self.trace.begin_work()
                 self._admit()
-                self.trace.spent(began, "input")
+                self.trace.spent("input")
             self._wait(0 if admitting else self._scheduler.wake_at() - self._recorder.now())
 
     def _admit(self) -> None:
@@ -215,12 +215,13 @@ class _Loop:
         except queue.Empty:
             return
         while True:
-            began, was_booting = time.perf_counter(), self._crew.ray and self._crew.ray.booting
+            self.trace.begin_work()
+            was_booting = self._crew.ray and self._crew.ray.booting
             if isinstance(message, Report):
                 self._hear(message)
             else:
                 message()
-            self.trace.spent(began, "launch" if was_booting else "call")
+            self.trace.spent("launch" if was_booting else "call")
             if self._mailbox.empty():
                 return
             message = self._mailbox.get()

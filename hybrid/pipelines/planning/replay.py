@@ -15,7 +15,7 @@ from hybrid.pipelines.placement import Plan, place
 from hybrid.pipelines.planning.prediction import Prediction, StageUse
 from hybrid.pipelines.planning.recording import Recording, read_recording
 from hybrid.runs.config import Positional, unknown_setting
-from hybrid.runs.wording import duration, listed
+from hybrid.runs.wording import duration, listed, number
 
 _MOST_CPUS, _MOST_GPUS, _MOST_ITEMS = 10_000, 1_000, 3_000_000
 # As measured on an AMD EPYC. They stand in where a run has not recorded its own.
@@ -217,7 +217,8 @@ def _assumptions(recording: Recording, placed: Plan, costs: DriverCosts, amount:
         yield f"{listed(moved)} was timed on CPU cores, and is taken to be no faster on a GPU: give --gpu-speedup."
     measured = "as recorded" if start["executor"] == "ray" and recording.driver else "which this run did not record"
     yield (
-        f"The driver takes {costs.call * 1e3:.2g} ms for a call, and Ray starts in {duration(costs.boot)}, {measured}."
+        f"The driver takes {number(costs.call * 1e3)} ms for a call and {number(costs.input * 1e3)} ms for an input, "
+        f"and Ray starts in {duration(costs.boot)}, {measured}."
     )
     if any(one["source"] and one["replicas"] in ("machine", "auto") for one in start["stages"]):
         yield "A source's work divides among its replicas without loss."
