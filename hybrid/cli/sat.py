@@ -4,6 +4,7 @@ import signal
 import sys
 
 from hybrid.cli.flags import parse
+from hybrid.runs.lasting import decides_job_status
 from hybrid.runs.progress import say
 from hybrid.sat.answer import Result
 from hybrid.sat.config import SatConfig
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     sys.stdout.writelines(result.competition_output())
-    return 0 if config.exit_zero else _EXIT_CODES.get(result.status, 0)
+    return 0 if config.exit_zero or decides_job_status() else _EXIT_CODES.get(result.status, 0)
 
 
 def _print_row(result: Result) -> None:

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from hybrid.errors import UsageError
@@ -45,8 +47,11 @@ def require_extra(extra: str, *modules: str) -> None:
             raise UsageError(f"{module} is not installed: run {install_command(extra)}")
 
 
-def prepare_jax(device: str) -> None:
-    """Keep compiled programs between runs, and make sure that JAX computes on `device` ("cpu" or "gpu")."""
+def prepare_jax(device: str, warn: Callable[[str], None] = warnings.warn) -> str:
+    """Keep compiled programs between runs, and make sure that JAX computes on `device` ("cpu" or "gpu").
+
+    Returns the device. It differs only on a node whose owner has told JAX to keep to the CPU.
+    """
     import jax
 
     configure = jax.config.update
@@ -57,5 +62,9 @@ def prepare_jax(device: str) -> None:
         # Under the inline executor nothing has hidden the GPUs.
         if jax.default_backend() != "cpu":
             configure("jax_default_device", jax.devices("cpu")[0])  # type: ignore[no-untyped-call]
+    elif os.environ.get("JAX_PLATFORMS") == "cpu":
+        warn("JAX_PLATFORMS=cpu is set on a GPU's node, so a stage holds that GPU but computes on CPU cores")
+        return "cpu"
     elif jax.default_backend() == "cpu":
         raise UsageError(f"JAX cannot use the GPU: run {install_command('cuda')}, or pass --gpus 0 to use CPUs")
+    return device

@@ -49,7 +49,7 @@ def leave_out_dashboard() -> None:
 
     start_raylet, python = node.Node.start_raylet, services._build_python_executable_command_memory_profileable
 
-    def start_without_agent(self: node.Node, *args: Any, **kwargs: Any) -> None:
+    def start_without_agent(self: Any, *args: Any, **kwargs: Any) -> None:
         # The raylet waits for the agent to write these. -1 says that a service is not in use.
         for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
             vars(_raylet)["persist_port"](self.get_session_dir_path(), self.node_id, vars(_raylet)[name], -1)

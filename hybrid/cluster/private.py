@@ -1,6 +1,7 @@
 """A Ray of our own, which listens on loopback only and contacts nobody."""
 
 import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hybrid.cluster.lifetime import python_command
 from hybrid.cluster.machine import Machine, local_machine
@@ -30,12 +32,14 @@ _ENVIRONMENT = {
 # Nothing reads a private Ray's metrics or task events.
 _SILENT = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 _DRIVER_FLAGS = {
-    "ENABLE_RAY_CLUSTER": False,
     # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
     # SIGTERM is an orderly stop, for which Ray would print a native stack trace.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
 }
+# The engine deals with lost workers and objects, and says so in its own words.
+_QUIET = {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}
+_NATIVE_LOG_LEVEL, _FATAL = "_ZN3ray6RayLog19severity_threshold_E", 3
 # Socket paths below Ray's folder may not pass 107 bytes.
 _LONGEST_PARENT = 20
 
@@ -76,9 +80,10 @@ class PrivateRay:
             if not address:
                 log = (self._folder / "boot.log").read_text(errors="replace")
                 raise HybridError("Ray did not start:\n" + "\n".join(log.splitlines()[-12:]))
+            self._undo.enter_context(driver_flags(ENABLE_RAY_CLUSTER=False))
             self._undo.enter_context(_driver_settings(self._auth))
             self._undo.callback(ray.shutdown)
-            ray.init(address, _temp_dir=str(self._folder), log_to_driver=False, logging_level=logging.ERROR)
+            init_quietly(address, _temp_dir=str(self._folder))
 
     def close(self) -> None:
         # A driver that loses its Ray while connected is ended by Ray, so it lets go first.
@@ -91,10 +96,41 @@ class PrivateRay:
                 self._keeper.communicate(b"\n")
 
 
+def init_quietly(address: str, **options: Any) -> None:
+    import ray
+
+    ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    # Native code reports each lost object on the terminal. Ray's variable for that prints a line of its own.
+    if "RAY_BACKEND_LOG_LEVEL" not in os.environ:
+        with contextlib.suppress(ValueError):
+            ctypes.c_int.in_dll(ctypes.CDLL(ray._raylet.__file__), _NATIVE_LOG_LEVEL).value = _FATAL
+
+
+@contextlib.contextmanager
+def driver_flags(**more: bool) -> Iterator[None]:
+    """Ray's own settings in this process, changed for as long as a run is connected."""
+    from ray._private import ray_constants, worker
+
+    wanted = _DRIVER_FLAGS | more
+    before = {name: getattr(ray_constants, name) for name in wanted}
+    quiet = {name: value for name, value in _QUIET.items() if name not in os.environ}
+    printer = worker.print_to_stdstream
+    vars(ray_constants).update(wanted)
+    os.environ.update(quiet)
+    # Ray would announce each dead worker on standard output, among the results.
+    vars(worker)["print_to_stdstream"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(worker)["print_to_stdstream"] = printer
+        for name in quiet:
+            os.environ.pop(name, None)
+        vars(ray_constants).update(before)
+
+
 @contextlib.contextmanager
 def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
     """Point this process at the private Ray, and afterwards leave it able to use any other."""
-    from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def reread() -> None:
@@ -103,9 +139,7 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
 
     wanted = auth | _SILENT
     before = {name: os.environ[name] for name in wanted if name in os.environ}
-    flags = {name: getattr(ray_constants, name) for name in _DRIVER_FLAGS}
     os.environ.update(wanted)
-    vars(ray_constants).update(_DRIVER_FLAGS)
     reread()
     try:
         yield
@@ -113,7 +147,6 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
         for name in wanted:
             os.environ.pop(name, None)
         os.environ.update(before)
-        vars(ray_constants).update(flags)
         reread()
 
 

@@ -1,45 +1,87 @@
 """Which Ray a run uses: the caller's, the one at an address, or a private one."""
 
-import logging
+import contextlib
+import json
 import os
-import socket
+import signal
 import sys
-from urllib.parse import urlsplit
+import threading
+import time
+from collections.abc import Iterator
 
+from hybrid.cluster.address import contact
 from hybrid.cluster.demand import Demand
 from hybrid.cluster.machine import Machine, local_machine
 from hybrid.cluster.nodes import cluster_machine
-from hybrid.cluster.private import PrivateRay
+from hybrid.cluster.private import PrivateRay, driver_flags, init_quietly
 from hybrid.errors import UsageError
+
+# A cloud's GPU node takes minutes to boot, and more to install the frameworks.
+_AUTOSCALER_PATIENCE = 1200.0
+_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 class Session:
-    """Knows its `machine` at once. A private Ray is not started until `boot`."""
+    """Knows its `machine` at once. A private Ray is not started until `boot`.
+
+    A session that is opened inside another shares its connection.
+    """
 
     def __init__(self, address: str | None, cpus: int | None, gpus: int | None) -> None:
         self._private: PrivateRay | None = None
-        self._joined = False
+        self._undo = contextlib.ExitStack()
         self._cpus, self._gpus = cpus, gpus
         self.demand = Demand(cpus, gpus)
-        address = address or os.environ.get("RAY_ADDRESS")
+        named_by, address = "--address" if address else "RAY_ADDRESS", address or os.environ.get("RAY_ADDRESS")
+        self._by_address = address not in (None, "", "local")
         # An abandoned boot may still be importing Ray in its thread.
         running = hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
-        self.is_private = not running and address in (None, "", "local")
+        self.is_private = not running and not self._by_address
         if self.is_private:
             self.machine = local_machine(cpus, gpus)
             return
-        if address and not running:
-            _join(address)
-            self._joined = True
         try:
-            self.machine = cluster_machine().limited(cpus, gpus)
-        except UsageError:
+            if address and not running:
+                cluster = contact(address, named_by)
+                if cluster.shares_folder:
+                    _keep_working_folder()
+                self._undo.enter_context(_joined(cluster.address))
+                if cluster.autoscales:
+                    self._wait_for_nodes()
+                else:
+                    cluster_machine().limited(cpus, gpus)
+            self.machine = self.refresh() if self._by_address else cluster_machine().limited(cpus, gpus)
+        except BaseException:
             self.close()
             raise
 
     def refresh(self) -> Machine:
+        """The nodes that are alive now, within `--cpus` and `--gpus`."""
+        if self.is_private:
+            return self.machine
         whole = cluster_machine()
-        return whole.limited(self._cpus, self._gpus and min(self._gpus, whole.gpus))
+        # On a Ray of the caller's, as on a private one, more cores than there are may be asked for.
+        cpus = self._cpus and min(self._cpus, max(whole.cpus, 1)) if self._by_address else self._cpus
+        return whole.limited(cpus, self._gpus and min(self._gpus, whole.gpus))
+
+    def _wait_for_nodes(self) -> None:
+        """Have the autoscaler bring what `--cpus` and `--gpus` ask for. Some stages settle their replicas at once."""
+        cpus, gpus = self._cpus or 0, self._gpus or 0
+        whole, deadline = cluster_machine(), time.monotonic() + _AUTOSCALER_PATIENCE
+        if whole.cpus >= cpus and whole.gpus >= gpus:
+            return
+        self.demand.ask(cpus, gpus)
+        _say(
+            f"waiting up to {_AUTOSCALER_PATIENCE / 60:.0f} minutes for the autoscaler: the cluster has "
+            f"{whole.cpus} cores and {whole.gpus} GPUs, and the run wants {max(cpus, whole.cpus)} and {gpus}"
+        )
+        while (whole.cpus < cpus or whole.gpus < gpus) and time.monotonic() < deadline:
+            time.sleep(0.5)
+            whole = cluster_machine()
+        if gpus and not whole.gpus:
+            raise UsageError(f"--gpus {gpus}: the autoscaler has brought no GPU; `ray status` on the head says why")
+        if whole.cpus < cpus or whole.gpus < gpus:
+            _say(f"warning: going on with the {whole.cpus} cores and {whole.gpus} GPUs that have come")
 
     def boot(self, nice: int) -> None:
         if self.is_private:
@@ -51,29 +93,39 @@ class Session:
             self._private.connect()
 
     def close(self) -> None:
-        self.demand.close()
-        if self._private:
-            self._private.close()
-        if self._joined:
-            sys.modules["ray"].shutdown()
+        with self._undo:
+            self.demand.close()
+            if self._private:
+                self._private.close()
 
 
-def _join(address: str) -> None:
-    if "://" in address:
-        raise UsageError(f"--address {address}: give the head node's HOST:PORT, or auto, from a node of the cluster")
-    if address != "auto":
-        # Ray would retry a closed port for minutes.
-        try:
-            target = urlsplit(f"//{address}")
-            if not target.hostname or not target.port:
-                raise ValueError("it is not HOST:PORT")
-            socket.create_connection((target.hostname, target.port), timeout=10).close()
-        except (OSError, ValueError) as error:
-            raise UsageError(f"--address {address}: cannot reach a Ray cluster there ({error})") from None
-
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
     import ray
 
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-        raise UsageError(f"--address {address}: {str(error).strip().splitlines()[0]}") from None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(driver_flags())
+        if is_main := threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        stack.callback(ray.shutdown)
+        try:
+            init_quietly(address)
+        except ConnectionError as error:
+            raise UsageError(f"--address {address}: {str(error).strip().splitlines()[0]}") from None
+        if is_main:
+            # Ray has put in a handler that exits with code 15. Here SIGTERM is an interrupt, like Ctrl-C.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        yield
+
+
+def _keep_working_folder() -> None:
+    """In a job, each node would delete the driver's working folder to unpack its own copy in the same place."""
+    job = json.loads(os.environ.get(_JOB, "{}"))
+    runtime = job.get("runtime_env", {})
+    # An environment that has to be built may need the folder's files.
+    if not runtime.keys() & {"pip", "uv", "conda"} and runtime.pop("working_dir", None):
+        os.environ[_JOB] = json.dumps(job)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

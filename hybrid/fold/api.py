@@ -1,5 +1,6 @@
 """A whole run of `fold`: check the inputs, run the pipeline on each distinct query, write the results."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from hybrid.cluster.frameworks import cache_folder, require_extra
 from hybrid.cluster.machine import local_machine
+from hybrid.cluster.session import Session
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
@@ -16,7 +18,7 @@ from hybrid.fold.draft.buckets import MAX_LENGTH
 from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 from hybrid.fold.inputs.a3m import read_msa
 from hybrid.fold.inputs.queries import Limits, Query, read_queries
-from hybrid.fold.pipeline import build_alphafold, build_draft, build_search
+from hybrid.fold.pipeline import build_alphafold, build_draft, build_search, searching
 from hybrid.fold.report import description
 from hybrid.fold.results import FoldResult, Results
 from hybrid.fold.search import mmseqs
@@ -57,9 +59,17 @@ def predict(inputs: PathLike | Iterable[PathLike] = (), **settings: Any) -> Fold
 def run(config: FoldConfig) -> FoldResult:
     _require(config)
     queries = _read(config)
-    groups = _distinct(queries)
     shards = plan_shards(config.db)
-    method = _choose(config, shards, [group[0] for group in groups if not group[0].error])
+    if config.executor == "inline":
+        return _fold(config, queries, shards, None)
+    # Batches and buckets depend on the GPUs, which are not known until a cluster is joined.
+    with contextlib.closing(Session(config.address, config.cpus, config.gpus)) as session:
+        return _fold(config, queries, shards, session)
+
+
+def _fold(config: FoldConfig, queries: list[Query], shards: list[Shard], session: Session | None) -> FoldResult:
+    groups = _distinct(queries)
+    method = _choose(config, shards, [group[0] for group in groups if not group[0].error], session)
     if config.is_alphafold and not config.search_only:
         # One bucket after another, so that few shapes are live at once, and the run does not end on a long protein.
         groups.sort(key=lambda group: (not group[0].error, len(group[0].chains) == 1, -group[0].length))
@@ -103,8 +113,6 @@ def run(config: FoldConfig) -> FoldResult:
 
 def _require(config: FoldConfig) -> None:
     require_extra("fold", "pyhmmer")
-    if config.db and config.search == "mmseqs2":
-        mmseqs.find_program()
     if not config.search_only:
         model = ("alphafold", "matplotlib") if config.is_alphafold else ("optax", "huggingface_hub", "safetensors")
         require_extra("fold", "scipy", "gemmi", *model)
@@ -130,23 +138,25 @@ def _distinct(queries: list[Query]) -> list[list[Query]]:
     return list(groups.values())
 
 
-def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query]) -> _Method:
+def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query], session: Session | None) -> _Method:
+    on_cluster = session is not None and not session.is_private
+    if shards and config.search == "mmseqs2" and not on_cluster:
+        mmseqs.find_program()
+    search = searching(config, shards, on_cluster)
     if config.search_only:
         if not shards and not all(query.a3m for query in queries):
             raise UsageError("--search-only needs a database to search: give --db FASTA")
-        return _Method(build_search(config, shards))
-    # A cluster's GPUs are not known until it is joined.
-    on_cluster = config.address or os.environ.get("RAY_ADDRESS")
-    machine = None if on_cluster else local_machine(config.cpus, config.gpus)
-    on_gpu = bool(machine.gpus) if machine else config.gpus != 0
+        return _Method(build_search(search))
+    machine = session.machine if session else local_machine(config.cpus, config.gpus)
+    on_gpu = bool(machine.gpus)
     if config.is_alphafold:
-        replicas = (machine.gpus or machine.cpus) if machine and config.executor == "ray" else 1
+        replicas = (machine.gpus or machine.cpus) if session else 1
         plan = Plan(config, queries, on_gpu, replicas)
-        return _Method(build_alphafold(config, shards, plan), plan.identity, plan.order)
+        return _Method(build_alphafold(search, config, plan), plan.identity, plan.order)
     say(DRAFT_NOTICE, quiet=config.quiet)
     checkpoint = find_checkpoint(config.esm, quiet=config.quiet)
     identity = [draft.VERSION, config.esm if config.esm in REPOSITORIES else files_id([checkpoint]), config.seed]
-    return _Method(build_draft(config, shards, checkpoint, on_gpu), lambda query: identity)
+    return _Method(build_draft(search, config, checkpoint, on_gpu), lambda query: identity)
 
 
 def _target(query: Query, slot: Slot, store: Store, method: _Method) -> Target:

@@ -10,6 +10,7 @@ from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Settings
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
 from hybrid.runs.config import Positional, RunConfig
+from hybrid.runs.lasting import lasting
 
 _ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "relax")
 _RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
@@ -59,6 +60,8 @@ class FoldConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.alignment_cache is not None:
+            object.__setattr__(self, "alignment_cache", lasting(self.alignment_cache))
         for name, (least, most) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise UsageError(f"{_flag(name)} {value}: must be from {least} to {most}")

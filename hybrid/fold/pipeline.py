@@ -5,6 +5,7 @@ scatter ─▶ search ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finis
 scatter ─▶ search ─▶ align ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finish ─▶ relax     alphafold2
 """
 
+import itertools
 from pathlib import Path
 
 from hybrid.cluster.machine import Machine
@@ -17,7 +18,7 @@ from hybrid.fold.draft.weights import REPOSITORIES
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.database import Shard
 from hybrid.fold.search.stages import Align, Scatter, Search
-from hybrid.pipelines import Pipeline, Queue
+from hybrid.pipelines import Carried, Pipeline, Queue
 
 GIB = 1 << 30
 # Parsing a database costs HMMER about as much as one query. MMseqs2 pays for an index, and takes all that it can get.
@@ -32,36 +33,49 @@ def _search_memory(config: FoldConfig) -> int:
     return mmseqs.MEMORY if config.search == "mmseqs2" else 0
 
 
-def _searching(config: FoldConfig, shards: list[Shard]) -> Pipeline:
-    batch, memory = QUERIES_PER_READING[config.search], _search_memory(config)
+def searching(config: FoldConfig, shards: list[Shard], on_cluster: bool) -> Pipeline:
+    """The stages that every run starts with. On a cluster, small databases travel, and nodes must have the rest."""
+    sizes = {shard.path: shard.path.stat().st_size for shard in shards}
+    paths = sorted(sizes, key=sizes.__getitem__)
+    totals = zip(paths, itertools.accumulate(map(sizes.__getitem__, paths)), strict=True)
+    carried = {path: Carried(path) for path, total in totals if on_cluster and total <= Carried.MOST_BYTES}
+    programs = ["mmseqs"] if shards and config.search == "mmseqs2" else []
     return (
         # Each input's id already covers every setting that its result depends on.
         Pipeline("fold", settings={}, window=WINDOW)
         .stage(Scatter(shards), cpus=0)
-        .stage(Search(config.search), replicas="auto", memory=memory, key=lambda one: one.shard, batch=batch, wait=0.2)
+        .stage(
+            Search(config.search, carried),
+            replicas="auto",
+            memory=_search_memory(config),
+            needs=[*(path for path in paths if path not in carried), *programs],
+            key=lambda one: one.shard,
+            batch=QUERIES_PER_READING[config.search],
+            wait=0.2,
+        )
     )
 
 
-def build_search(config: FoldConfig, shards: list[Shard]) -> Pipeline:
-    return _searching(config, shards).stage(Align(), replicas="auto", join="scatter", queue=DEEP)
+def build_search(search: Pipeline) -> Pipeline:
+    return search.stage(Align(), replicas="auto", join="scatter", queue=DEEP)
 
 
-def build_draft(config: FoldConfig, shards: list[Shard], checkpoint: Path, on_gpu: bool) -> Pipeline:
+def build_draft(search: Pipeline, config: FoldConfig, checkpoint: Path, on_gpu: bool) -> Pipeline:
     # Loading holds the weights twice over; JAX and the longest protein's arrays take the rest.
     memory = 2 * checkpoint.stat().st_size + GIB
     # A GPU needs a stack of proteins to be busy. CPU replicas share the work best one protein at a time.
     batch = MAX_STACK if on_gpu else 1
     # A worker on another node downloads a size for itself, and has another working directory.
-    predict = draft.Predict(config.esm if config.esm in REPOSITORIES else str(checkpoint.parent.absolute()))
+    needs = [] if config.esm in REPOSITORIES else [checkpoint.absolute()]
+    predict = draft.Predict(str(needs[0].parent) if needs else config.esm)
     return (
-        _searching(config, shards)
-        .stage(draft.Featurize(), replicas="auto", join="scatter", queue=DEEP)
-        .stage(predict, gpus=1, replicas="auto", memory=memory, key=_draft_bucket, batch=batch)
+        search.stage(draft.Featurize(), replicas="auto", join="scatter", queue=DEEP)
+        .stage(predict, gpus=1, replicas="auto", memory=memory, needs=needs, key=_draft_bucket, batch=batch)
         .stage(draft.Finish())
     )
 
 
-def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipeline:
+def build_alphafold(search: Pipeline, config: FoldConfig, plan: Plan) -> Pipeline:
     memory, search_memory = plan.parameter_bytes + 2 * GIB, _search_memory(config)
 
     def replicas(machine: Machine) -> int:
@@ -73,8 +87,7 @@ def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipe
         return 1 if machine.gpus else max(1, machine.cpus // max(replicas(machine), len(machine.nodes)))
 
     pipeline = (
-        _searching(config, shards)
-        .stage(alphafold.Assign(), name="align", replicas="auto", join="scatter", queue=DEEP)
+        search.stage(alphafold.Assign(), name="align", replicas="auto", join="scatter", queue=DEEP)
         .stage(alphafold.Featurize(), replicas="auto", queue=DEEP)
         .stage(
             alphafold.Predict(plan.weights),
@@ -82,6 +95,7 @@ def build_alphafold(config: FoldConfig, shards: list[Shard], plan: Plan) -> Pipe
             cpus=threads,
             replicas=replicas,
             memory=memory,
+            needs=plan.parameter_files,
             key=alphafold.Featurized.shape,
             batch=1,
             queue=DEEP,

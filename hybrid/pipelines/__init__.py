@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybrid.cluster.machine import Machine
+from hybrid.pipelines.carried import Carried
 from hybrid.pipelines.graph import INPUT, Queue
 from hybrid.pipelines.outcome import Input, Interrupted, Outcome, Run
 from hybrid.pipelines.pipeline import Pipeline
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "INPUT",
     "Artifacts",
+    "Carried",
     "Context",
     "Done",
     "Failed",

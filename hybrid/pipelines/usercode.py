@@ -2,18 +2,20 @@
 
 import hashlib
 import importlib.util
+import itertools
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from hybrid.cluster.frameworks import cache_folder
 from hybrid.errors import UsageError
-from hybrid.runs.files import write_atomically
+from hybrid.pipelines.carried import Carried, on_this_node
+from hybrid.runs.linked import linked_files
 
 _MOST_BYTES = 32 << 20
 _folders: list[Path] = []
@@ -85,32 +87,38 @@ class Surroundings:
     def enter(self) -> None:
         if Path(self.folder).is_dir():
             os.chdir(self.folder)
-        copies = {folder: _copy(Path(folder), files) for folder, files in self.sources.items()}
+        copies = {folder: str(on_this_node(Path(folder), files)) for folder, files in self.sources.items()}
         path = [copies.get(entry, entry) for entry in self.path]
         # Ray adds folders of its own choosing at the front, where they could hide the driver's modules.
         sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
 
 
-def _sources(folder: Path) -> dict[str, bytes]:
-    files = list(folder.glob("*.py"))
+def neighbours(folder: Path) -> list[Path]:
+    """What travels with a user's file: the modules and packages beside it, and the XML models that they name."""
+    packages = {marker.parent for marker in folder.glob("*/__init__.py")}
     for name, module in list(sys.modules.items()):
         # A package may have no __init__.py, and then only an import shows that it is one.
         if "." not in name and str(folder / name) in vars(module).get("__path__", ()):
-            files += (folder / name).rglob("*.py")
-    for marker in folder.glob("*/__init__.py"):
-        files += marker.parent.rglob("*.py")
-    sizes = {file: file.stat().st_size for file in files if file.is_file()}
-    if sum(sizes.values()) > _MOST_BYTES:
+            packages.add(folder / name)
+
+    def sizes(files: Iterable[Path]) -> dict[Path, int]:
+        return {file: file.stat().st_size for file in files if file.is_file() and file.is_relative_to(folder)}
+
+    def named(pattern: str) -> list[Path]:
+        return sorted(itertools.chain(folder.glob(pattern), *(package.rglob(pattern) for package in packages)))
+
+    found = sizes(named("*.py"))
+    if sum(found.values()) > _MOST_BYTES:
         raise UsageError(f"{folder} holds over {_MOST_BYTES >> 20} MiB of Python: move the pipeline to its own folder")
-    return {str(file.relative_to(folder)): file.read_bytes() for file in sizes}
+    code = b"".join(file.read_bytes() for file in found)
+    # A folder may hold XML that is no business of the cluster's.
+    models = [*named("*.xml"), *sorted(folder.glob("*/*.xml"))]
+    for model in (one for one in models if os.fsencode(one.name) in code):
+        more = found | sizes([model, *linked_files(model)])
+        if sum(more.values()) <= Carried.MOST_BYTES:
+            found = more
+    return list(found)
 
 
-def _copy(folder: Path, files: dict[str, bytes]) -> str:
-    """The folder itself if this node has it as the driver does, or else a copy in the cache."""
-    if all((folder / name).is_file() and (folder / name).read_bytes() == data for name, data in files.items()):
-        return str(folder)
-    copy = cache_folder("code") / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:32]
-    for name, data in files.items():
-        if not (copy / name).exists():
-            write_atomically(copy / name, data)
-    return str(copy)
+def _sources(folder: Path) -> dict[str, bytes]:
+    return {str(file.relative_to(folder)): file.read_bytes() for file in neighbours(folder)}

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from hybrid.errors import UsageError
+from hybrid.runs.lasting import lasting
 
 T = TypeVar("T")
 Positional = Annotated[T, "positional"]
@@ -53,6 +54,8 @@ class RunConfig:
             raise UsageError(f"--item-timeout {self.item_timeout:g}: must be above 0")
         if self.address and self.executor == "inline":
             raise UsageError("--address needs Ray: leave out --executor inline")
+        if isinstance(self.out, str | os.PathLike):
+            object.__setattr__(self, "out", lasting(Path(self.out)))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from hybrid.errors import UsageError
 from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
+from hybrid.runs.lasting import lasting
 from hybrid.runs.plain import untagged
 
 FORMAT_VERSION = 1
@@ -23,14 +24,15 @@ _HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints
 def default_folder(pipeline: str) -> Path:
     """Create `runs/PIPELINE-TIMESTAMP`. Runs that start in the same second get a folder each."""
     stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
-    path, count = Path("runs", stem), 1
+    parent = lasting(Path("runs"))
+    path, count = parent / stem, 1
     while True:
         try:
             path.mkdir(parents=True)
             return path
         except FileExistsError:
             count += 1
-            path = Path("runs", f"{stem}-{count}")
+            path = parent / f"{stem}-{count}"
         except OSError as error:
             raise UsageError(f"cannot create {path}: {error.strerror}; name another folder with --out") from None
 
@@ -116,6 +118,15 @@ class RunFolder:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def check_run_folder(path: Path) -> None:
+    """Refuse a path that exists and is not a folder that some pipeline could open now."""
+    if not path.is_dir():
+        raise UsageError(f"--out {path}: this is a file; name a folder")
+    if not (path / _MARKER).exists():
+        _check(path, {})
+    os.close(_lock(path))
 
 
 def _lock(path: Path) -> int:

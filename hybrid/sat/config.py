@@ -8,6 +8,7 @@ from typing import Literal
 
 from hybrid.errors import UsageError
 from hybrid.runs.config import Positional, RunConfig
+from hybrid.runs.lasting import lasting
 
 Lane = Literal["cdcl", "gradient", "walk", "guided"]
 Objective = Literal["product", "softmin"]
@@ -33,6 +34,8 @@ class SatConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.proof is not None:
+            object.__setattr__(self, "proof", lasting(self.proof))
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout {self.timeout:g}: must be a positive number; leave it out for no limit")
         if not self.lanes:

@@ -109,7 +109,7 @@ class Gradient(_SlicedLane):
         from hybrid.cluster.frameworks import prepare_jax
 
         super().setup(context)
-        prepare_jax(context.device)
+        self.device = prepare_jax(context.device, context.warn)
 
     def start(self, formula: Formula) -> dict[str, Any]:
         from hybrid.sat.gradient import GradientSearch
@@ -118,7 +118,7 @@ class Gradient(_SlicedLane):
 
     def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Many | None:
         pace, rival = state["pace"], self.context.latest(BEST)
-        keep = 1 if self.context.device == "cpu" else _GPU_HAND_OVER
+        keep = 1 if self.device == "cpu" else _GPU_HAND_OVER
         found = pace.slice(lambda steps: state["search"].advance(steps, rival and rival.values, keep))
         best = found[0]
         if best.unsatisfied == 0:

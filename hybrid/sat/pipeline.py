@@ -6,6 +6,7 @@ GRADIENT ─(best candidates)─▶ walk ─────┼─▶ answer
 """
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
         return max(1, min(_MOST_REPLICAS, (machine.cpus - has_gradient) // max(1, len(lanes) - has_gradient)))
 
     here = local_machine(config.cpus, gpus=0)
+    if config.cpus and (config.address or os.environ.get("RAY_ADDRESS")):
+        # The local lanes have the driver's node alone, however many cores the cluster gives.
+        here = local_machine(min(config.cpus, local_machine(gpus=0).cpus), gpus=0)
     # No other lane may cost the answer that Kissat would find, by failing or by taking its memory.
     optional = "cdcl" in lanes
     fitting = here.memory / (_BYTES_PER_LITERAL * replicas(here) * len(lanes)) if optional else math.inf

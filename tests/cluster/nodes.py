@@ -163,7 +163,8 @@ class _Server:
         os.environ.clear()
         # The workers of a stage have variables of their own, so any that Ray started in advance would be wasted.
         idle = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-        os.environ.update(self._environment | idle | env)
+        # At Ray's usual low priority, workers starve on a busy machine.
+        os.environ.update(self._environment | idle | {"RAY_worker_niceness": "0"} | env)
         options = {"include_dashboard": True, "dashboard_port": port} if port else {"include_dashboard": False}
         node = self._cluster.add_node(
             num_cpus=cpus,

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,7 +15,6 @@ import pytest
 
 from hybrid import UsageError
 from hybrid.cluster.machine import Machine, Node
-from hybrid.cluster.session import _join
 
 PRELUDE = """
 import os, pathlib, sys, time
@@ -154,14 +152,6 @@ def test_a_run_joins_a_cluster_by_its_address_and_leaves_it_running(program, ray
     output, errors = program.run_own("--address", ray.get_runtime_context().gcs_address, "--quiet").communicate()
     assert (output.split(), errors) == (["0", "1", "2", "3"], "")
     assert [node["Alive"] for node in ray.nodes()] == [True]
-
-
-def test_an_address_that_cannot_be_reached_is_refused():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        for address in (f"127.0.0.1:{closed.getsockname()[1]}", "127.0.0.1", "ray://127.0.0.1:1"):
-            with pytest.raises(UsageError, match=f"--address {address}: "):
-                _join(address)
 
 
 def test_a_cluster_can_be_used_in_part_but_not_beyond_its_gpus():

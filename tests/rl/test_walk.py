@@ -121,14 +121,14 @@ def test_episodes_differ_in_dynamics_and_robots_are_pushed(monkeypatch):
 )
 def test_unsuitable_robot_is_refused_with_the_file_and_the_cause(tmp_path, old, new, message):
     path = tmp_path / "my robot.xml"
-    path.write_text(make()._default_file().read_text().replace(old, new))
+    path.write_text(make().default_robot().read_text().replace(old, new))
     with pytest.raises(UsageError, match=f"my robot.xml: .*{message}"):
         make(robot=path)
 
 
 @pytest.mark.parametrize("name", ["scene.xml", "SCENE.XML", "R&D's.mjcf"])
 def test_robot_file_of_any_name_finds_its_includes_and_meshes(tmp_path, name):
-    (tmp_path / "body.xml").write_text(make()._default_file().read_text())
+    (tmp_path / "body.xml").write_text(make().default_robot().read_text())
     (tmp_path / "rock.obj").write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
     scene = '<mujoco>\r\n<include file="body.xml"/><asset><mesh file="rock.obj"/></asset></mujoco>'
     (tmp_path / name).write_text(scene, encoding="utf-8-sig")

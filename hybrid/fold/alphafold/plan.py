@@ -1,6 +1,7 @@
 """What AlphaFold2 has to do for a batch, decided in the driver before anything starts."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.parameters import find_parameters, parameters_id
@@ -41,6 +42,7 @@ class Plan:
         self.weights, self._plots = config.weights.absolute(), config.plots
         self._seeds = range(config.seed, config.seed + config.seeds)
         self.jobs, self.parameter_bytes = len(queries) * config.seeds, 0
+        self.parameter_files: list[Path] = []
         self._settings: dict[bool, Settings] = {}
         self._parameters: dict[bool, dict[int, str]] = {}
         self._buckets: dict[bool, dict[int, int]] = {}
@@ -49,6 +51,7 @@ class Plan:
             paths = {model: find_parameters(config.weights, model, multimer) for model in sorted(config.models)}
             self._parameters[multimer] = {model: parameters_id(path, multimer) for model, path in paths.items()}
             self.parameter_bytes += sum(path.stat().st_size for path in paths.values())
+            self.parameter_files += [path.absolute() for path in paths.values()]
             recycles = min(settings.recycles, _USUAL_RECYCLES) if settings.tolerance else settings.recycles
             # Finished queries count too, so that a resumed run meets the shapes that it has compiled.
             self._buckets[multimer] = choose_buckets(

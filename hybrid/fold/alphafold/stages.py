@@ -74,10 +74,10 @@ class Predict:
     weights: Path
 
     def setup(self, context: Context) -> None:
-        prepare_jax(context.device)
+        device = prepare_jax(context.device, context.warn)
         from hybrid.fold.alphafold.network import Network
 
-        self.network = Network(self.weights, on_gpu=context.device == "gpu")
+        self.network = Network(self.weights, on_gpu=device == "gpu")
 
     def __call__(self, batch: list[Featurized]) -> list[Artifacts | Failed]:
         return [self._run(item) for item in batch]

@@ -45,10 +45,10 @@ class Predict:
     esm: str
 
     def setup(self, context: Context) -> None:
-        prepare_jax(context.device)
+        device = prepare_jax(context.device, context.warn)
         from hybrid.fold.draft.model import DraftModel
 
-        self.model = DraftModel(find_checkpoint(self.esm), context.seed, stacked=context.device == "gpu")
+        self.model = DraftModel(find_checkpoint(self.esm), context.seed, stacked=device == "gpu")
 
     def __call__(self, batch: list[Features]) -> list[Folded]:
         structures = self.model.predict([item.sequence for item in batch], [item.couplings for item in batch])

@@ -1,6 +1,7 @@
 """The stages that every fold run starts with: from a query to its alignment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from hybrid.errors import UsageError
@@ -10,7 +11,8 @@ from hybrid.fold.search.database import Shard, read_chunks
 from hybrid.fold.search.hits import ShardHits, align
 from hybrid.fold.search.pairing import pair
 from hybrid.fold.store import Slot, Summary, pack
-from hybrid.pipelines import Artifacts, Context, Failed, Joined, Split
+from hybrid.pipelines import Artifacts, Carried, Context, Failed, Joined, Split
+from hybrid.runs.lasting import as_sent
 
 _UNPAIRED = (
     "some complexes have no species in common among their chains' homologs, and get no paired rows; "
@@ -56,13 +58,18 @@ class Scatter:
 @dataclass
 class Search:
     program: str
+    carried: dict[Path, Carried] = field(default_factory=dict)
+    """The databases that come with the stage, by their paths on the driver."""
 
     def setup(self, context: Context) -> None:
         self.threads = context.threads
+        self.copies = {path: one.path() for path, one in self.carried.items()}
 
     def __call__(self, lookups: list[Lookup]) -> list[ShardHits] | list[Failed]:
         """A batch is keyed by shard, so one reading of the file serves all of it."""
-        queries, chunks = [lookup.sequence for lookup in lookups], read_chunks(lookups[0].shard)
+        shard = lookups[0].shard
+        here = self.copies.get(shard.path, shard.path)
+        queries, chunks = [lookup.sequence for lookup in lookups], read_chunks(replace(shard, path=here))
         try:
             if self.program == "mmseqs2":
                 return mmseqs.search(queries, chunks, self.threads)
@@ -70,7 +77,7 @@ class Search:
 
             return hmmer.search(queries, chunks)
         except UsageError as error:
-            return [Failed(str(error))] * len(lookups)
+            return [Failed(str(error).replace(str(here), str(as_sent(shard.path))))] * len(lookups)
 
 
 class Align:

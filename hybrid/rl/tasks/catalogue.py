@@ -3,7 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 
 from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
-from hybrid.pipelines import load
+from hybrid.pipelines import Carried, load
 from hybrid.rl.metrics import COLUMNS
 from hybrid.rl.physics import Backend
 from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
+from hybrid.runs.lasting import as_sent
+from hybrid.runs.linked import linked_files
 
 _BUILT_IN = {
     "InvertedPendulum-v5": "classic.InvertedPendulum",
@@ -41,9 +43,24 @@ class TaskSource:
     factory: Callable[[TaskSetup], Task]
     backend: Backend
     robot: Path | None
+    carried: Carried | None = None
 
     def open(self, count: int, rng: np.random.Generator) -> Task:
-        return self.factory(TaskSetup(count, rng, self.backend, self.robot))
+        return self.factory(TaskSetup(count, rng, self.backend, self.carried.path() if self.carried else self.robot))
+
+    def portable(self) -> "TaskSource":
+        """With the robot's files in it, for nodes that have neither this disk nor a way to download them."""
+        robot = self.robot or getattr(self.factory, "default_robot", lambda: None)()
+        if robot is None or not robot.is_file():
+            return self
+        files = linked_files(robot)
+        fits = sum(file.stat().st_size for file in (robot, *files)) <= Carried.MOST_BYTES
+        return replace(self, carried=Carried(robot, files)) if fits else self
+
+    @property
+    def needs(self) -> list[Path]:
+        """What a node must have of its own."""
+        return [self.robot] if self.robot and not self.carried else []
 
 
 def find_task(task: str | type[Task], backend: Backend = "mujoco", robot: Path | None = None) -> TaskSource:
@@ -67,7 +84,8 @@ def find_task(task: str | type[Task], backend: Backend = "mujoco", robot: Path |
         raise UsageError(f"{found.__name__} must define {', '.join(sorted(found.__abstractmethods__))}")
     if backend != "mujoco" and not issubclass(found, MujocoTask):
         raise UsageError(f"--backend {backend}: {found.__name__} is not a MujocoTask, so it has no physics to swap")
-    address = f"{Path(task.rpartition(':')[0]).resolve()}:{task.rpartition(':')[2]}" if isinstance(task, str) else ""
+    file, _, name = task.rpartition(":") if isinstance(task, str) else ("", "", "")
+    address = file and f"{as_sent(Path(file).resolve())}:{name}"
     return TaskSource(found.__name__, address, found, backend, robot)
 
 
@@ -145,7 +163,7 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     description = {
         "task": source.address or source.name,
         "backend": source.backend,
-        "robot": source.robot and str(source.robot),
+        "robot": source.robot and str(as_sent(source.robot)),
         "control_hertz": task.dt and round(1 / task.dt, 6),
         "observation_size": obs_size,
         "action_size": len(task.actions.low),

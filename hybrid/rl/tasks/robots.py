@@ -16,11 +16,12 @@ class QuadrupedWalk(Walk):
     substeps, height, sole = 2, 0.3, 0.022
     feet: ClassVar[dict[str, float]] = {"FL": 0.0, "FR": 0.5, "RL": 0.5, "RR": 0.0}
 
-    def _default_file(self) -> Path:
+    @classmethod
+    def default_robot(cls) -> Path:
         return Path(__file__).with_name("quadruped.xml")
 
     def model(self) -> mujoco.MjSpec:
-        path = self.robot_file or self._default_file()
+        path = self.robot_file or self.default_robot()
         spec = _on_flat_ground(path, self.keyframe, timestep=0.01)
         for name in self.feet:
             foot = spec.geom(name)
@@ -42,7 +43,8 @@ class QuadrupedWalk(Walk):
 class Go2Walk(QuadrupedWalk):
     """Unitree's Go2."""
 
-    def _default_file(self) -> Path:
+    @classmethod
+    def default_robot(cls) -> Path:
         return _from_menagerie("unitree_go2", "scene")
 
 
@@ -55,8 +57,12 @@ class G1Walk(Walk):
     commands = ((-0.4, -0.3, -0.6), (0.8, 0.3, 0.6))
     weights: ClassVar[dict[str, float]] = {**Walk.weights, "bounce": -1.0, "height": -10.0, "contact": 1.0}
 
+    @classmethod
+    def default_robot(cls) -> Path:
+        return _from_menagerie("unitree_g1", "scene_mjx")
+
     def model(self) -> mujoco.MjSpec:
-        path = self.robot_file or _from_menagerie("unitree_g1", "scene_mjx")
+        path = self.robot_file or self.default_robot()
         spec = _on_flat_ground(path, self.keyframe, timestep=0.005)
         for name in self.feet:
             if spec.site(name) is None:
