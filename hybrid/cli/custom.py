@@ -41,6 +41,11 @@ def main(argv: list[str]) -> int:
     return 0 if run.status == "done" else 1
 
 
+def config_type(target: str) -> type[RunConfig]:
+    """The settings that `hybrid run TARGET` takes."""
+    return _with_run_flags(_config_type(load(target), target))
+
+
 def _show(outcome: Outcome) -> None:
     if outcome.error is not None:
         say(

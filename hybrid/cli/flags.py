@@ -25,6 +25,13 @@ def parse(
     config_type: type[T], argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
 ) -> T:
     """The config that the flags give, over any `--config` file, over the defaults."""
+    return build_config(config_type, given(config_type, argv, prog=prog, description=description, docs_from=docs_from))
+
+
+def given(
+    config_type: type, argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
+) -> dict[str, Any]:
+    """The settings in the flags and any `--config` file, not yet checked."""
     parser = _Parser(prog=prog, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     fields = config_fields(config_type)
     # Reading the source for docstrings takes time that only --help should pay.
@@ -43,7 +50,7 @@ def parse(
         from hybrid.runs.config_file import read_config
 
         values = read_config(values.pop("config"), config_type) | values
-    return build_config(config_type, values)
+    return values
 
 
 def _options(field: Field, doc: str) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from hybrid.fold.api import run
 
 def main(argv: list[str]) -> int:
     description = "Search databases for each protein's homologs, and fold it with AlphaFold2 or the draft model."
-    result = run(parse(FoldConfig, _spell_out_pairs(argv), prog="hybrid run fold", description=description))
+    result = run(parse(FoldConfig, spell_out_pairs(argv), prog="hybrid run fold", description=description))
     width = max(len(row.id) for row in result.table)
     for row in result.table:
         print(f"{row.id:{width}}  {'failed' if row.status == 'failed' else _describe(row, result.folder)}")
     return 1 if result.failures else 0
 
 
-def _spell_out_pairs(argv: list[str]) -> list[str]:
+def spell_out_pairs(argv: list[str]) -> list[str]:
     """A flag takes one path each time that it is given, and `--pairs BAITS CANDIDATES` has two."""
     if argv.count("--pairs") != 1:
         return argv

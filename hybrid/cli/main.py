@@ -19,13 +19,14 @@ commands:
   eval RUN            score a trained policy
   report RUN          write a run's report.html, also while it is live
   plan RUN            predict a run on other hardware
+  submit -- run ...   send a run to a Ray cluster, and bring back its outputs
   download NAME       fetch AlphaFold2's parameters or a sequence database
   doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("doctor", "report", "plan", "eval", "download")
+_COMMANDS = ("doctor", "report", "plan", "eval", "download", "submit")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -17,13 +17,13 @@ _BLANKS = re.compile(r"(?<=:)[\t\xa0]+|(?<![\t\xa0 ])[\t\xa0 ]+(?=\r?$|#)", re.M
 
 
 def config_text(config: Any) -> str:
-    values = {name: _simple(getattr(config, name)) for name in config_fields(type(config))}
+    values = {name: simple(getattr(config, name)) for name in config_fields(type(config))}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _simple(value: Any) -> Any:
+def simple(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        return [_simple(one) for one in value]
+        return [simple(one) for one in value]
     if dataclasses.is_dataclass(value) or not isinstance(value, int | float | None):
         return str(value)
     return value

@@ -1,0 +1,132 @@
+"""`hybrid submit`"""
+
+import dataclasses
+import os
+import secrets
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hybrid.cli import custom
+from hybrid.cli.flags import given, parse
+from hybrid.cluster.frameworks import require_extra
+from hybrid.errors import UsageError
+from hybrid.runs.config import config_fields
+from hybrid.runs.progress import say
+from hybrid.submit.package import Command
+
+_DESCRIPTION = (
+    "Run a pipeline as a job on a Ray cluster: hybrid submit --address URL -- run PIPELINE ... Small inputs are sent "
+    "with it, its output is shown here, and its run folder is brought back. Ctrl-C stops the job."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitConfig:
+    address: str | None = None
+    """The cluster's dashboard, such as http://127.0.0.1:8265; by default RAY_API_SERVER_ADDRESS or RAY_ADDRESS."""
+    send: tuple[Path, ...] = ()
+    """A further file or folder to send, which your code opens by a relative path. Repeat it for several."""
+    no_wait: bool = False
+    """Print the job's name and leave it running."""
+    no_fetch: bool = False
+    """Leave the outputs on the head node. --out and --proof are then paths there."""
+    attach: str | None = None
+    """Follow this job from its start, and bring back its outputs."""
+    stop: str | None = None
+    """Stop this job, and bring back its outputs."""
+
+
+def main(argv: list[str]) -> int:
+    split = argv.index("--") if "--" in argv else len(argv)
+    flags, words = argv[:split], argv[split + 1 :]
+    if not words and "run" in flags:
+        raise UsageError("put -- before the command: hybrid submit --address URL -- run PIPELINE ...")
+    config = parse(SubmitConfig, flags, prog="hybrid submit", description=_DESCRIPTION)
+    if sum(map(bool, (words, config.attach, config.stop))) != 1:
+        raise UsageError("give one of: -- run PIPELINE ..., --attach JOB, --stop JOB (see hybrid submit --help)")
+    if not words and (config.send or (config.attach and config.no_wait)):
+        raise UsageError(f"{'--send' if config.send else '--no-wait'} is for a new job: leave it out")
+    command = read_command(words) if words else None
+    address = config.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    if not address:
+        raise UsageError("--address is required: the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
+    require_extra("cluster", "aiohttp")
+    from hybrid.cluster.jobs import JobServer
+    from hybrid.submit.client import Job
+
+    server, fetch = JobServer(address), not config.no_fetch
+    if command is None:
+        job = Job.find(server, config.attach or config.stop or "")
+        if config.attach:
+            return job.wait(fetch)
+        server.stop(job.name)
+        if not config.no_wait:
+            job.wait(fetch, replay=False)
+        return 0
+    job = Job.start(server, command, shlex.join(["hybrid", *words]), config.send, fetch)
+    if not config.no_wait:
+        say(f"job: {job.name}", job.quiet)
+        return job.wait(fetch)
+    print(job.name)
+    if job.kept:
+        say(f"its run folder will be {Path('~/hybrid-runs', job.kept)} on the head node, by default", job.quiet)
+    say(f"to follow it and bring back its outputs: {job.command('--attach')}", job.quiet)
+    say(f"to stop it: {job.command('--stop')}", job.quiet)
+    return 0
+
+
+def read_command(words: list[str]) -> Command:
+    """Checks the flags and their types. What depends on files is left to the cluster, which may have others."""
+    match words[1:] if words[0] == "hybrid" else words:
+        case ["run", pipeline, *flags] if pipeline in ("fold", "rl", "sat") or ".py" in pipeline:
+            command = _command(pipeline)
+        case _:
+            raise UsageError(
+                f"cannot submit {shlex.join(words[:3])}: give run fold, run rl, run sat or run FILE.py:NAME"
+            )
+    if pipeline == "fold":
+        from hybrid.cli.fold import spell_out_pairs
+
+        flags = spell_out_pairs(flags)
+    fields = config_fields(command.config_type)
+    values = given(command.config_type, flags, prog=f"hybrid run {pipeline}")
+    settings: dict[str, Any] = {name: fields[name].convert(value, fields[name].flag) for name, value in values.items()}
+    for field in fields.values():
+        if field.default is dataclasses.MISSING and field.name not in settings:
+            raise UsageError(f"{field.flag} is required")
+        if field.kind is Path and field.default and field.name not in settings:
+            settings[field.name] = field.convert(field.default, field.flag)
+    # A run folder's config.yaml may hold the address of an earlier run.
+    if settings.pop("address", None) and any(flag.partition("=")[0] == "--address" for flag in flags):
+        raise UsageError("a job runs on the cluster that it is sent to: give --address before the --, and only there")
+    is_one_formula = pipeline == "sat" and len(settings.get("inputs", ())) == 1 and _is_formula(settings["inputs"][0])
+    if not settings.get("out") and not is_one_formula:
+        stamp = time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2)
+        settings["out"] = Path("runs", f"{pipeline.rpartition(':')[2]}-{stamp}")
+    if pipeline == "sat":
+        settings["exit_zero"] = True
+    return dataclasses.replace(command, settings=settings)
+
+
+def _command(pipeline: str) -> Command:
+    if pipeline == "fold":
+        from hybrid.fold import FoldConfig
+
+        return Command(pipeline, FoldConfig, {}, inputs=["esm"], on_cluster=["alignment_cache"])
+    if pipeline == "rl":
+        from hybrid.rl.config import RLConfig
+
+        return Command(pipeline, RLConfig, {}, models=["robot"], code=["task"])
+    if pipeline == "sat":
+        from hybrid.sat.config import SatConfig
+
+        return Command(pipeline, SatConfig, {}, outputs=["proof"])
+    return Command(pipeline, custom.config_type(pipeline), {}, is_users=True)
+
+
+def _is_formula(path: Path) -> bool:
+    """Of a path that only the cluster has, its suffix is all that is known."""
+    return not path.is_dir() if path.exists() else str(path) == "-" or bool(path.suffix)

@@ -1,0 +1,217 @@
+"""The sender's side of a job: start it, follow it, stop it, and bring back what it made."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from hybrid.cluster.frameworks import cache_folder
+from hybrid.cluster.jobs import JobServer, Unreachable
+from hybrid.errors import HybridError, UsageError
+from hybrid.runs.files import write_atomically
+from hybrid.runs.progress import say
+from hybrid.submit import lines, outputs
+from hybrid.submit.order import FORMAT_VERSION, ORDER, FetchOrder, order_text
+from hybrid.submit.package import Command, pack, zipped
+
+_ENTRYPOINT = "exec python -P -m hybrid.submit.head"
+# By default Ray kills a job three seconds after it asks it to stop, which may be too few for a checkpoint.
+_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
+
+
+@dataclass
+class Job:
+    """`out` and `others` are where its outputs may be written here. The cluster has no say in that."""
+
+    server: JobServer
+    name: str
+    out: Path | None
+    others: Sequence[Path] = ()
+    quiet: bool = False
+    kept: str | None = None
+
+    @classmethod
+    def start(cls, server: JobServer, command: Command, title: str, also: Sequence[Path], fetch: bool) -> Self:
+        name = time.strftime("hybrid-%Y%m%d-%H%M%S-") + secrets.token_hex(3)
+        package = pack(name, command, also, fetch)
+        job = cls(server, name, package.out, package.outputs, command.quiet, package.kept)
+        receipt = {"format_version": FORMAT_VERSION, "out": job.out, "others": job.others, "quiet": job.quiet}
+        write_atomically(_receipt(name), json.dumps(receipt, default=str))
+        try:
+            server.submit(name, _ENTRYPOINT, package.archive, _ENVIRONMENT, title)
+        except KeyboardInterrupt:
+            with contextlib.suppress(HybridError):
+                server.stop(name)
+            raise
+        return job
+
+    @classmethod
+    def find(cls, server: JobServer, name: str) -> Self:
+        """A job from another machine, or one whose receipt has gone with the cache, is brought back to runs/NAME."""
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise UsageError(f"{name!r} is not the name of a job; hybrid submit prints one when it starts it")
+        if server.details(name)["entrypoint"] != _ENTRYPOINT:
+            raise UsageError(f"{name} was not started by hybrid submit: use `ray job logs` and `ray job stop`")
+        try:
+            receipt = json.loads(_receipt(name).read_text())
+        except (OSError, ValueError):
+            return cls(server, name, None)
+        others = [Path(one) for one in receipt["others"]]
+        return cls(server, name, receipt["out"] and Path(receipt["out"]), others, receipt["quiet"])
+
+    def command(self, flag: str) -> str:
+        return f"hybrid submit --address {shlex.quote(self.server.url)} {flag} {self.name}"
+
+    def wait(self, fetch: bool, replay: bool = True) -> int:
+        """Print what the run prints, from its start, and bring back its outputs. Returns its exit code."""
+        facts: dict[str, Any] = {}
+        foreign: deque[str] = deque(maxlen=10)
+
+        def hear(line: str) -> None:
+            stream, content = lines.decode(line)
+            if stream == "job":
+                facts.update(content)
+                if "out" in content and not content["is_shared"]:
+                    say(f"the head node keeps the run folder in {content['out']}", self.quiet and fetch)
+            elif stream == "out" and replay:
+                sys.stdout.buffer.write(content)
+                sys.stdout.buffer.flush()
+            elif stream == "err" and replay:
+                say(content.decode(errors="backslashreplace").removesuffix("\n"))
+            elif stream is None:
+                foreign.append(line)
+
+        try:
+            with self._stopped_by_signals():
+                details = self.server.follow(self.name, hear)
+            if "files" in facts:
+                say(f"the head node keeps the run's other files in {facts['files']}", self.quiet and fetch)
+            if fetch:
+                self._fetch(facts)
+        except KeyboardInterrupt:
+            say(f"left the job; to follow it and bring back its outputs: {self.command('--attach')}")
+            return 130
+        except Unreachable as error:
+            raise HybridError(f"{error}; the job may go on, and to follow it: {self.command('--attach')}") from None
+        if "exit" in facts:
+            return int(facts["exit"])
+        if details["status"] == "STOPPED":
+            return 130
+        raise HybridError(_failure(details, foreign))
+
+    @contextlib.contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        """The first Ctrl-C or SIGTERM stops the job, which is followed to its end. The second leaves it."""
+
+        def stop() -> None:
+            try:
+                self.server.stop(self.name)
+                say("stopping the job; press Ctrl-C again to leave without its outputs")
+            except HybridError as error:
+                say(f"warning: could not stop the job ({error}); try again with: {self.command('--stop')}")
+
+        def handle(*_: object) -> None:
+            for number in before:
+                signal.signal(number, signal.default_int_handler)
+            # Not a daemon, so that the request is made even if this process leaves at once.
+            threading.Thread(target=stop).start()
+
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            for number in before:
+                signal.signal(number, handle)
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _fetch(self, facts: dict[str, Any]) -> None:
+        out = self.out or Path("runs", self.name)
+        sources = {outputs.OUT: facts["out"]} if "out" in facts and not (facts["is_shared"] and self.out) else {}
+        if "files" in facts and self.others:
+            sources[outputs.OTHERS] = facts["files"]
+        if not sources:
+            return
+        try:
+            with self._archive(FetchOrder(sources, outputs.digests(out) if outputs.OUT in sources else {})) as archive:
+                written = outputs.unpack(archive, out, self.others)
+        except Unreachable:
+            raise
+        except (HybridError, OSError, zlib.error) as error:
+            raise HybridError(
+                f"cannot bring back the outputs: {error}\nThey are in {' and '.join(sources.values())} on the head "
+                f"node; to try again: {self.command('--attach')}"
+            ) from None
+        brought = [out] if outputs.OUT in sources and (out / "run.json").exists() else []
+        brought += [one for one in self.others if any(path.is_relative_to(one) for path in written)]
+        if brought:
+            say(f"brought back {', '.join(map(os.path.relpath, brought))}", self.quiet and self.out is not None)
+
+    @contextlib.contextmanager
+    def _archive(self, order: FetchOrder) -> Iterator[Any]:
+        name, digest, inflater = f"{self.name}-fetch-{secrets.token_hex(3)}", hashlib.sha256(), zlib.decompressobj(31)
+        facts: dict[str, Any] = {}
+        said: deque[str] = deque(maxlen=10)
+
+        def hear(line: str) -> None:
+            stream, content = lines.decode(line)
+            if stream == "tar":
+                digest.update(piece := base64.b64decode(content))
+                file.write(inflater.decompress(piece))
+            elif stream == "job":
+                facts.update(content)
+                raise _Whole
+            else:
+                said.append(line if stream is None else content.decode(errors="replace").strip())
+
+        # Not the system's temporary folder, which is often in memory.
+        with tempfile.TemporaryFile(dir=_made(cache_folder("jobs"))) as file:
+            package = zipped({ORDER: order_text(order).encode()})
+            self.server.submit(name, _ENTRYPOINT, package, {}, f"outputs of {self.name}")
+            try:
+                with contextlib.suppress(_Whole):
+                    said.append(self.server.follow(name, hear)["message"] or "")
+            finally:
+                with contextlib.suppress(HybridError):
+                    self.server.stop(name)
+            if facts.get("sha256") != digest.hexdigest():
+                raise HybridError("they came damaged" if "sha256" in facts else said[-1].removeprefix("error: "))
+            file.seek(0)
+            yield file
+
+
+class _Whole(Exception):
+    """The archive has come. Its job would now wait to be stopped."""
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _receipt(name: str) -> Path:
+    return cache_folder("jobs") / f"{name}.json"
+
+
+def _failure(details: dict[str, Any], foreign: Sequence[str]) -> str:
+    """Why a job ended without a word from the run."""
+    said = [line for line in foreign if line and not re.search("Running entrypoint|Runtime env is setting up", line)]
+    if any(re.search(r"No module named '?hybrid|python: not found", line) for line in said):
+        return f"the head node's python has no hybrid, or an old one: install it on each node ({said[-1]})"
+    message = str(details.get("message") or details["status"]).partition(", last available logs")[0]
+    return "\n".join([f"the job ended before the run did: {message.strip()}", *said])

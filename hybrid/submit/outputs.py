@@ -1,0 +1,133 @@
+"""Bringing outputs back. A job's log is the Jobs API's only way out, so a second job writes an archive into its own."""
+
+import base64
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import os
+import shutil
+import tarfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from hybrid.errors import HybridError
+from hybrid.runs.content import file_digest
+from hybrid.runs.files import PARTIAL_PREFIX
+from hybrid.runs.folder import RunFolder
+from hybrid.submit.lines import Stream
+from hybrid.submit.order import FetchOrder, history
+
+OUT, OTHERS = "out", "files"
+
+_LINE_BYTES = 3 << 15
+_LONGEST_FETCH = 3600.0
+
+
+def writing_order(name: str) -> int:
+    """The marker makes a folder a run's. The logs vouch for the other files, so they come last."""
+    return {"run.json": 0, "ledger.jsonl": 2, "events.jsonl": 3}.get(name, 1)
+
+
+def _files(folder: Path) -> Iterator[tuple[str, Path]]:
+    for path in folder.rglob("*"):
+        if path.is_file() and path.name != ".lock" and not path.name.startswith(PARTIAL_PREFIX):
+            yield path.relative_to(folder).as_posix(), path
+
+
+def digests(out: Path) -> dict[str, str]:
+    """For `FetchOrder.has`. The marker is always fetched, since it says whose the files are."""
+    return {f"{OUT}/{name}": file_digest(path) for name, path in _files(out) if name != "run.json"}
+
+
+def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], None], taken: threading.Event) -> None:
+    """On the head node. Once the sender has the archive, and says so by stopping the job, the log is emptied."""
+    digest = hashlib.sha256()
+
+    class Log(io.RawIOBase):
+        def writable(self) -> bool:
+            return True
+
+        def write(self, data: Any) -> int:
+            digest.update(piece := data[:_LINE_BYTES])
+            write("tar", base64.b64encode(piece) + b"\n")
+            return len(piece)
+
+    with (
+        io.BufferedWriter(Log(), _LINE_BYTES) as log,
+        gzip.GzipFile(fileobj=log, mode="wb", compresslevel=1) as packed,
+        tarfile.open(fileobj=packed, mode="w|") as archive,
+    ):
+        for source, folder in order.sources.items():
+            if not Path(folder).is_dir():
+                raise HybridError(f"{folder} is gone")
+            # Read against the order of writing, a folder that a run is adding to gives a copy that resumes.
+            for name, path in sorted(_files(Path(folder)), key=lambda pair: -writing_order(pair[0])):
+                if not taken.is_set():
+                    _add(archive, f"{source}/{name}", path, order.has)
+    if not taken.is_set():
+        write("job", {"sha256": digest.hexdigest()})
+    taken.wait(_LONGEST_FETCH)
+    os.ftruncate(1, 0)
+
+
+def _add(archive: tarfile.TarFile, name: str, path: Path, has: dict[str, str]) -> None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        if name not in has or has[name] != file_digest(path):
+            entry = tarfile.TarInfo(name)
+            entry.size = os.fstat(file.fileno()).st_size
+            archive.addfile(entry, file)
+
+
+def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[Path]:
+    """Write an archive's run folder to `out`, and those of its other files that lie at or under one of `others`.
+
+    Returns the latter. Nothing else is written, whatever the archive holds.
+    """
+    with tarfile.open(fileobj=packed, mode="r:") as archive:
+        run, written = {}, []
+        for entry in archive:
+            source, *parts = PurePosixPath(entry.name).parts or ("",)
+            if not entry.isfile() or source not in (OUT, OTHERS) or not parts or ".." in parts:
+                raise HybridError(f"the head node sent {entry.name!r}, which is not a run's file")
+            content = archive.extractfile(entry)
+            assert content
+            if source == OUT:
+                run["/".join(parts)] = content
+            elif any(Path("/", *parts).is_relative_to(one) for one in others):
+                written.append(_write(Path("/", *parts), content))
+        if out and "run.json" in run:
+            _update(out, run)
+    return written
+
+
+def _update(out: Path, files: dict[str, IO[bytes]]) -> None:
+    marker = json.loads(_peek(files["run.json"]))
+    if "events.jsonl" in files and not _peek(files["events.jsonl"]).startswith(history(out)):
+        raise HybridError(f"{out} holds work that the head node's copy lacks, and is left as it is; move it away")
+    with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]):
+        for name in sorted(files.keys() - {".lock"}, key=writing_order):
+            _write(out / name, files[name])
+
+
+def _peek(file: IO[bytes]) -> bytes:
+    data = file.read()
+    file.seek(0)
+    return data
+
+
+def _write(path: Path, content: IO[bytes]) -> Path:
+    """Atomically, and a block at a time, since a proof may be larger than memory."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            shutil.copyfileobj(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

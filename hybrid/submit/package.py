@@ -1,0 +1,260 @@
+"""A run's settings and small inputs, packed for a job."""
+
+import functools
+import getpass
+import hashlib
+import io
+import os
+import re
+import socket
+import stat
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import UsageError
+from hybrid.pipelines.usercode import neighbours
+from hybrid.runs.config import config_fields
+from hybrid.runs.config_file import simple
+from hybrid.runs.files import PARTIAL_PREFIX
+from hybrid.runs.folder import check_run_folder
+from hybrid.runs.linked import linked_files
+from hybrid.runs.progress import say
+from hybrid.submit.order import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, order_text
+
+# Ray's server takes 100 MiB.
+MOST_BYTES = 96 << 20
+_ENTRY_BYTES = 128
+_LIMIT = f"a job carries {MOST_BYTES >> 20} MiB"
+
+
+@dataclass(frozen=True)
+class Command:
+    """`hybrid run PIPELINE` with some settings. A setting that is a Path is an input, unless it is named below."""
+
+    pipeline: str
+    config_type: type
+    settings: Mapping[str, Any]
+    """Converted to their fields' types."""
+    inputs: Sequence[str] = ()
+    """Settings whose text may name a file or a folder."""
+    models: Sequence[str] = ()
+    """Inputs that are XML models, which refer to further files."""
+    code: Sequence[str] = ()
+    """Settings that may be FILE.py:NAME."""
+    outputs: Sequence[str] = ()
+    on_cluster: Sequence[str] = ()
+    is_users: bool = False
+    """Whether a path that does not exist may be an output."""
+
+    @property
+    def quiet(self) -> bool:
+        return bool(self.settings.get("quiet"))
+
+
+@dataclass
+class Package:
+    archive: bytes
+    out: Path | None
+    outputs: list[Path]
+    """Other paths on this machine that the run may write."""
+    kept: str | None
+    """Where the head node will keep the run folder, as far as is known here."""
+
+
+@dataclass
+class _Input:
+    path: Path
+    files: dict[str, Path | bytes] = field(default_factory=dict)
+    size: int = 0
+
+    def add(self, name: str, source: Path | bytes) -> None:
+        self.files[name] = source
+        self.size += (
+            _ENTRY_BYTES + 2 * len(name) + (len(source) if isinstance(source, bytes) else source.stat().st_size)
+        )
+
+
+def pack(job: str, command: Command, also: Sequence[Path], fetch: bool) -> Package:
+    """Creates the run folder, if it is to be brought back."""
+    try:
+        return _Packer(job, command, fetch).pack(also)
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}") from None
+
+
+class _Packer:
+    def __init__(self, job: str, command: Command, fetch: bool) -> None:
+        self._command, self._fetch = command, fetch
+        self._order = RunOrder(job, command.pipeline, {}, str(Path.cwd()))
+        self._out = _located(command.settings["out"]) if command.settings.get("out") else None
+        self._needed: list[_Input] = []
+        self._optional: dict[Path, _Input] = {}
+        self._outputs: list[Path] = []
+        self._sent: dict[str, Path | bytes] = {}
+        self._room = MOST_BYTES
+
+    def pack(self, also: Sequence[Path]) -> Package:
+        command, order, fields = self._command, self._order, config_fields(self._command.config_type)
+        settings = dict(command.settings)
+        order.pipeline = self._code(command.pipeline)
+        self._needed += [self._gather(_located(path), is_model=True) for path in also]
+        for name, value in sorted(settings.items(), key=lambda pair: pair[0] in command.outputs):
+            if name in command.code:
+                settings[name] = self._code(value)
+            elif value and (fields[name].kind is Path or name in command.inputs):
+                settings[name] = _each(value, functools.partial(self._path, name, fields[name].flag))
+        for one in self._needed:
+            if not self._take(one):
+                raise UsageError(f"{_relative(one.path)} is too large to send: {_LIMIT} in all")
+        if self._out and self._fetch:
+            order.out = self._destination(self._out)
+        for one in sorted(self._optional.values(), key=lambda one: one.size):
+            if not self._take(one):
+                self._leave(one.path)
+        order.settings = {name: simple(_each(value, self._final)) for name, value in settings.items()}
+        if self._out and order.out and order.out.history[0]:
+            order.out.is_seeded = self._take(self._gather(self._out, under=SEED))
+        archive = self._zip()
+        if self._out and order.out:
+            self._out.mkdir(parents=True, exist_ok=True)
+            (self._out / order.out.marker).touch()
+        kept = order.out.kept if order.out else order.settings.get("out")
+        return Package(archive, self._out if order.out else None, self._outputs, kept)
+
+    def _code(self, target: str) -> str:
+        file, _, name = target.rpartition(":")
+        if not file.endswith(".py"):
+            return target
+        path = Path(file).expanduser().resolve()
+        if not path.is_file():
+            raise UsageError(f"{file}: no such Python file")
+        self._needed.append(code := _Input(path))
+        for one in neighbours(path.parent):
+            code.add(f"{FILES}{one}", one)
+        return f"{_relative(path)}:{name}"
+
+    def _path(self, setting: str, flag: str, value: Path | str) -> Any:
+        """What the job is given in place of a path. An `_Input` stands in until it is known whether that fits."""
+        command, path = self._command, _located(Path(value))
+        if setting in command.on_cluster or (not self._fetch and setting in ("out", *command.outputs)):
+            self._order.on_head.append(setting)
+            return value
+        if setting == "out":
+            return _relative(path)
+        if str(value) == "-":
+            self._needed.append(stream := _Input(Path("standard input")))
+            stream.add(STANDARD_INPUT, sys.stdin.buffer.read(MOST_BYTES + 1))
+            return value
+        if setting in command.outputs:
+            if not path.parent.is_dir() or path.is_dir():
+                raise UsageError(f"{flag} {value}: name a file in a folder that exists on this machine")
+            if path in self._optional:
+                raise UsageError(f"{flag} {value}: this is an input; name another file")
+        elif not path.exists():
+            if isinstance(value, str) or value.is_absolute():
+                return value
+            if not command.is_users:
+                raise UsageError(f"{value}: no such file or folder; give one that is on the cluster by its full path")
+        if setting in command.outputs or command.is_users:
+            self._outputs.append(path)
+        if setting in command.outputs or not path.exists():
+            if path.parent.is_dir():
+                self._sent[f"{FILES}{path.parent}/"] = b""
+            return _relative(path)
+        if path not in self._optional:
+            self._optional[path] = self._gather(path, is_model=setting in command.models)
+        return self._optional[path]
+
+    def _final(self, value: Any) -> Any:
+        if not isinstance(value, _Input):
+            return value
+        return str(value.path) if str(value.path) in self._order.left else f"./{_relative(value.path)}"
+
+    def _gather(self, path: Path, is_model: bool = False, under: str | None = None) -> _Input:
+        """Stops counting once it is clear that there is too much."""
+        found, mode = _Input(path), path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            found.add(f"{under or FILES + str(path)}/", b"")
+            for file in self._walk(path, set()):
+                found.add(f"{under}/{file.relative_to(path)}" if under else f"{FILES}{file}", file)
+                if found.size > MOST_BYTES:
+                    break
+        elif stat.S_ISREG(mode):
+            for file in (path, *(linked_files(path) if is_model else ())):
+                found.add(f"{FILES}{file}", file)
+        else:
+            # A pipe, which has no twin on the cluster to fall back on.
+            with path.open("rb") as stream:
+                found.add(f"{FILES}{path}", stream.read(MOST_BYTES + 1))
+            self._needed.append(found)
+        return found
+
+    def _walk(self, folder: Path, above: set[Path]) -> Iterator[Path]:
+        if (real := folder.resolve()) in above:
+            return
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or path.name == "__pycache__" or path == self._out:
+                continue
+            if path.is_dir():
+                yield from self._walk(path, above | {real})
+            elif path.is_file():
+                yield path
+
+    def _take(self, one: _Input) -> bool:
+        new = _Input(one.path)
+        for name in one.files.keys() - self._sent.keys():
+            new.add(name, one.files[name])
+        if new.size > self._room:
+            return False
+        self._room -= new.size
+        self._sent |= one.files
+        return True
+
+    def _leave(self, path: Path) -> None:
+        self._order.left[str(path)] = path.stat().st_size if path.is_file() else None
+        say(f"not sending {path}, since {_LIMIT}: the cluster must have it there", self._command.quiet)
+
+    def _destination(self, out: Path) -> Destination:
+        if out == Path.cwd() or out in Path.cwd().parents:
+            raise UsageError(f"--out {_relative(out)}: a job's run folder cannot hold the working folder; name another")
+        if out.exists():
+            check_run_folder(Path(_relative(out)))
+        owner = f"{getpass.getuser()}@{socket.gethostname()}:{out}"
+        kept = re.sub(r"[^\w.-]", "_", out.name)[:60] + "-" + hashlib.sha256(os.fsencode(owner)).hexdigest()[:10]
+        return Destination(str(out), kept, PARTIAL_PREFIX + self._order.job, not out.exists(), mark(history(out)))
+
+    def _zip(self) -> bytes:
+        entries = {ORDER: order_text(self._order).encode(), f"{FILES}{Path.cwd()}/": b"", **self._sent}
+        return zipped({name.replace("//", "/"): source for name, source in entries.items()})
+
+
+def zipped(entries: Mapping[str, Path | bytes]) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for name, source in entries.items():
+            if re.search(r"[\\\ud800-\udfff]", name):
+                shown = ascii(name.removeprefix(FILES))
+                raise UsageError(f"{shown}: Ray cannot send a name that has a backslash or is not UTF-8; rename it")
+            if isinstance(source, bytes):
+                archive.writestr(name, source)
+            else:
+                archive.write(source, name)
+    return packed.getvalue()
+
+
+def _each(value: Any, change: Any) -> Any:
+    return [change(one) for one in value] if isinstance(value, list | tuple) else change(value)
+
+
+def _located(path: Path) -> Path:
+    """The full path, with its links kept unless a ".." passes through one."""
+    plain = Path(os.path.normpath(path.absolute()))
+    return plain if os.path.realpath(plain) == os.path.realpath(path) else Path(os.path.realpath(path))
+
+
+def _relative(path: Path) -> str:
+    return os.path.relpath(path)

@@ -1,0 +1,170 @@
+"""What goes to a cluster and what may come back, with no cluster."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hybrid import HybridError, UsageError
+from hybrid.cli.main import main
+from hybrid.cli.submit import read_command
+from hybrid.pipelines import Carried
+from hybrid.pipelines.usercode import neighbours
+from hybrid.runs.linked import linked_files
+from hybrid.submit import lines, package
+from hybrid.submit.outputs import unpack
+
+MARKER = json.dumps({"format_version": 1, "pipeline": "sat", "identity": {}})
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HYBRID_CACHE", str(tmp_path / "cache"))
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def packed(*words, fetch=True):
+    """The job's order, and the files that go with it, by their paths from here."""
+    archive = zipfile.ZipFile(io.BytesIO(package.pack("job", read_command(["run", *words]), [], fetch).archive))
+    names = [name for name in archive.namelist() if name.startswith("files/") and not name.endswith("/")]
+    return json.loads(archive.read("order.json"))["RunOrder"], {os.path.relpath(name[5:]) for name in names}
+
+
+def archive(files):
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as tar:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.type = (0, tarfile.SYMTYPE) if text is None else (len(text), tarfile.REGTYPE)
+            tar.addfile(entry, io.BytesIO((text or "").encode()))
+    return io.BytesIO(data.getvalue())
+
+
+@given(st.sampled_from(["out", "err"]), st.binary() | st.text().map(lambda text: f"{text}\n".encode()))
+def test_any_output_is_one_line_of_text_in_the_log_and_comes_out_unchanged(stream, content):
+    (line,) = lines.encode(stream, content).decode().splitlines()
+    assert lines.decode(line) == (stream, content)
+
+
+def test_folders_go_without_hidden_files_link_loops_or_the_run_folder():
+    write({"in/a.cnf": "", "in/.env": "", "in/deep/b.cnf": "", "in/out/run.json": MARKER, "other.cnf": ""})
+    Path("in/deep/loop").symlink_to("..")
+    Path("in/linked.cnf").symlink_to("../other.cnf")
+    assert packed("sat", "in", "--out", "in/out")[1] == {"in/a.cnf", "in/deep/b.cnf", "in/linked.cnf"}
+
+
+def test_the_smallest_inputs_go_and_the_rest_become_paths_on_the_cluster(monkeypatch, capsys):
+    monkeypatch.setattr(package, "MOST_BYTES", 10_000)
+    write({"q.fasta": "", "large.fasta": "x" * 6000, "small.fasta": "x" * 5000, "esm/model.safetensors": ""})
+    write({"c.yaml": "db: [large.fasta, small.fasta, /on/the/cluster.fasta]\naddress: 127.0.0.1:1"})
+    order, files = packed("fold", "q.fasta", "--config", "c.yaml", "--esm", "esm")
+    assert files == {"q.fasta", "small.fasta", "esm/model.safetensors"}
+    large = str(Path("large.fasta").absolute())
+    assert order["settings"]["db"] == [large, "./small.fasta", "/on/the/cluster.fasta"]
+    assert (order["left"], "address" in order["settings"]) == ({large: 6000}, False)
+    assert f"not sending {large}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sat", "typo.cnf"], "typo.cnf: no such file or folder"),
+        (["sat", "a\\b.cnf"], "has a backslash"),
+        (["sat", "f.cnf", "--out", "full"], "--out full: it holds files that are not a run's"),
+        (["sat", "f.cnf", "--out", "f.cnf"], "this is a file"),
+        (["sat", "f.cnf", "--out", "."], "cannot hold the working folder"),
+        (["sat", "f.cnf", "--proof", "no/p.drat"], "--proof no/p.drat: name a file in a folder that exists"),
+        (["sat", "f.cnf", "--proof", "f.cnf"], "--proof f.cnf: this is an input"),
+        (["sat", "f.cnf", "--timeout", "soon"], "--timeout: 'soon' is not a number"),
+        (["sat", "f.cnf", "--address", "auto"], "give --address before the --"),
+        (["rl"], "TASK is required"),
+        (["rl", "mine.py:Task"], "mine.py: no such Python file"),
+        (["other"], "cannot submit run other"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_sent(words, message):
+    write({"f.cnf": "", "a\\b.cnf": "", "full/thesis.tex": ""})
+    with pytest.raises(UsageError, match=message):
+        packed(*words)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "sat", "f.cnf"], "put -- before the command"),
+        (["--attach", "a", "--stop", "b"], "give one of"),
+        (["--", "run", "sat", "f.cnf"], "--address is required"),
+        (["--address", "ray://127.0.0.1:10001", "--attach", "a"], "give the URL of the cluster's dashboard"),
+    ],
+)
+def test_submits_own_flags_are_checked(words, message, capsys, monkeypatch):
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    assert main(["submit", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("files", [{"out/../escaped": "x"}, {"/escaped": "x"}, {"out/link": None}, {"out": "x"}])
+def test_an_archive_that_is_not_a_runs_writes_nothing(files):
+    with pytest.raises(HybridError, match="not a run's file"):
+        unpack(archive({"out/run.json": MARKER, **files}), Path("out"), [])
+    assert list(Path().iterdir()) == []
+
+
+def test_only_files_that_the_command_named_come_back():
+    proof, other = Path("p.drat").absolute(), Path("other").absolute()
+    assert unpack(archive({f"files{proof}": "0", f"files{other}": "1"}), None, [proof]) == [proof]
+    assert list(Path().iterdir()) == [Path("p.drat")]
+
+
+def test_a_folder_that_has_gone_further_here_is_not_overwritten():
+    write({"out/run.json": MARKER, "out/events.jsonl": "1\n2\ncut", "out/results.csv": "mine"})
+    with pytest.raises(HybridError, match="holds work that the head node's copy lacks"):
+        unpack(archive({"out/run.json": MARKER, "out/events.jsonl": "1\n3\n", "out/results.csv": ""}), Path("out"), [])
+    assert Path("out/results.csv").read_text() == "mine"
+    unpack(archive({"out/run.json": MARKER, "out/events.jsonl": "1\n2\n3\n", "out/results.csv": ""}), Path("out"), [])
+    assert Path("out/results.csv").read_text() == ""
+
+
+def test_a_carried_model_compiles_where_the_original_is_gone():
+    import mujoco
+
+    from tests.cluster.users import TETRAHEDRON
+
+    write(
+        {
+            "r/scene.xml": "\ufeff<mujoco><!-- a -- b --><include file='parts/body.xml'/></mujoco>",
+            "r/parts/body.xml": '<mujoco><compiler assetdir = "../assets"/><asset><mesh file="m/é &amp; f.obj"/>'
+            '</asset><worldbody><geom type="mesh" mesh="é &amp; f"/></worldbody></mujoco>',
+            "assets/m/é & f.obj": TETRAHEDRON,
+            "assets/unused.obj": TETRAHEDRON,
+        }
+    )
+    scene = Path("r/scene.xml")
+    assert {one.name for one in linked_files(scene)} == {"body.xml", "é & f.obj"}
+    carried = pickle.loads(pickle.dumps(Carried(scene, linked_files(scene))))
+    assert carried.path() == scene.absolute()
+    shutil.rmtree("assets")
+    assert mujoco.MjModel.from_xml_path(str(carried.path())).nmesh == 1
+
+
+def test_a_users_file_goes_with_its_modules_and_only_the_models_that_they_name():
+    write({"own.py": "open('arm.xml')", "pack/__init__.py": "", "pack/deep/a.py": "", "notes.txt": ""})
+    write({"arm.xml": '<mesh file="m/a.stl"/>', "m/a.stl": "", "taxes.xml": ""})
+    found = {os.path.relpath(one) for one in neighbours(Path.cwd())}
+    assert found == {"own.py", "pack/__init__.py", "pack/deep/a.py", "arm.xml", "m/a.stl"}
