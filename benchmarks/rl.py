@@ -1,8 +1,9 @@
 """RL against its peers, all in one run on one machine.
 
-    python benchmarks/rl.py envs training overlap      # speed: needs an idle machine, and envpool and stable-baselines3
-    python benchmarks/rl.py learning --robots FOLDER   # return within a budget of steps
-    python benchmarks/rl.py precision                  # what bfloat16 and torch.compile gain here
+    python benchmarks/rl.py envs training overlap        # speed: needs an idle machine, envpool and stable-baselines3
+    python benchmarks/rl.py learning --robots FOLDER     # return within a budget of steps
+    python benchmarks/rl.py sac walking --robots FOLDER  # wall time to a good policy: needs an idle machine too
+    python benchmarks/rl.py precision step               # what bfloat16 and torch.compile gain here
 
 FOLDER holds unitree_go2/scene.xml and unitree_g1/scene.xml. Without it the robots are downloaded.
 """
@@ -13,25 +14,25 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import gymnasium
 import mujoco.batch
 import numpy as np
-import onnxruntime
 import torch
+from rl_races import CHEETAH, gymnasium_return, onnx_actor, sac, walking
 
 from hybrid.rl import RLConfig, evaluate, train
+from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.appo import APPO
 from hybrid.rl.learning.devices import choose_device, seconds_per_gradient
-from hybrid.rl.rollout import collect
-from hybrid.rl.settings import preset_settings
+from hybrid.rl.presets import preset_settings
+from hybrid.rl.rollout import Collector
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.environments import Environments
-
-CHEETAH = "HalfCheetah-v5"
 
 
 def rate(function, steps_per_call, seconds):
@@ -143,11 +144,12 @@ def stages_alone(updates):
     """Physics costs more or less as the gait changes, so the stages are timed along a real learning curve."""
     torch.set_num_threads(1)
     source, settings, rng = find_task(CHEETAH), preset_settings(CHEETAH, "appo", "cpu"), np.random.default_rng(0)
-    batch, learner = Environments(source.open(settings.envs, rng)), APPO(inspect_task(source)[0], settings, 0)
+    collector = Collector(Environments(source.open(settings.envs, rng)), settings, rng)
+    learner = APPO(inspect_task(source)[0], settings, 0)
     seconds = {"collect": [], "learn": []}
     for _ in range(updates):
         start = time.perf_counter()
-        fresh = collect(batch, learner.policy(), 0, settings.horizon, rng)
+        fresh = collector.collect(learner.policy(), 0)
         middle = time.perf_counter()
         learner.update([fresh])
         seconds["collect"].append(middle - start)
@@ -183,16 +185,21 @@ def precision(_):
         print(f"{hidden} on {device}: {times}")
 
 
-def gymnasium_return(policy, env_id, episodes=10):
-    session, env, returns = onnxruntime.InferenceSession(policy), gymnasium.make(env_id), []
-    for seed in range(episodes):
-        obs, total, done = env.reset(seed=seed)[0], 0.0, False
-        while not done:
-            (action,) = session.run(["action"], {"obs": obs[None].astype(np.float32)})[0]
-            obs, reward, terminated, truncated, _ = env.step(action)
-            total, done = total + reward, terminated or truncated
-        returns.append(total)
-    return statistics.mean(returns)
+def step(_):
+    """Milliseconds for one off-policy gradient step on HalfCheetah, on one thread, with each preset's networks."""
+    torch.set_num_threads(1)
+    source, rng = find_task(CHEETAH), np.random.default_rng(0)
+    for algo in ("fastsac", "flashsac"):
+        settings = RLConfig(task=CHEETAH, algo=algo, warmup=1).settings("cpu")
+        learner, times = ALGORITHMS[algo](inspect_task(source)[0], settings, 0), {}
+        fresh = Collector.start(source.open(settings.envs, rng), settings, rng).collect(learner.policy(), 0)
+        learner.update([fresh])
+        for label, mixed, compiled in (("float32", False, False), ("bfloat16", True, False), ("compiled", False, True)):
+            learner.use_mixed_precision(mixed)
+            learner.use_compiler(compiled)
+            first, *later = timeit.repeat(partial(learner.update, [fresh]), number=1, repeat=11)
+            times[label] = f"{1000 * statistics.median(later) / (settings.horizon * settings.update_ratio):.2f}"
+        print(f"{algo}: {times}; compiling took {first:.0f} s")
 
 
 # Task, algorithm, seed, the budget of steps, and the training return at which a run may stop early.
@@ -220,7 +227,7 @@ def learning(arguments):
             steps = budget - budget % (settings.envs * settings.horizon)
             options = {"algo": algo, "seed": seed, "steps": steps, "target_return": target, **common}
             result = train(task, out=arguments.out / name, **options)
-            print(f"{name}: {gymnasium_return(result.policy.path, task):,.0f} {spent(result)}")
+            print(f"{name}: {gymnasium_return(onnx_actor(result.policy.path), task):,.0f} {spent(result)}")
     for task, robot, backend, steps in WALKING_RUNS:
         if arguments.only in (name := f"{task}-{backend}"):
             file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
@@ -239,11 +246,12 @@ def spent(result):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (envs, training, overlap, precision, learning)}
+    parts = {part.__name__: part for part in (envs, training, overlap, sac, walking, precision, step, learning)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--robots", type=Path)
-    parser.add_argument("--only", default="", help="learning: only the runs whose name holds this text")
+    parser.add_argument("--seed", type=int, default=0, help="sac, walking")
+    parser.add_argument("--only", default="", help="learning, walking: only the runs whose name holds this text")
     parser.add_argument("--out", type=Path, default=Path("runs/rl-benchmark"), help="learning: where the runs go")
     parser.add_argument("--executor", default="ray", help="learning: PPO gives the same policy inline")
     parsed = parser.parse_args()

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from hybrid.errors import UsageError
 from hybrid.rl.physics import Backend
-from hybrid.rl.settings import Algorithm, Preset, Settings, preset_settings
+from hybrid.rl.presets import preset_settings
+from hybrid.rl.settings import Algorithm, PPOSettings, Preset, SACSettings, Settings
 from hybrid.runs.config import Positional, RunConfig
 
 Device = Literal["auto", "cpu", "cuda", "rocm", "mps", "xpu"]
@@ -34,6 +35,21 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_grad_norm": (1e-6, math.inf),
     "replay": (1, 100),
     "max_lag": (0, 100),
+    "learners": (1, 256),
+    "critic_hidden": (1, 8192),
+    "atoms": (3, 1001),
+    "batch": (2, 2**20),
+    "update_ratio": (1e-3, 1000),
+    "actor_every": (1, 1000),
+    "tau": (1e-6, 1),
+    "temperature": (1e-9, 100),
+    "replay_size": (1, 2**40),
+    "warmup": (1, 2**40),
+    "action_range": (1e-3, 1e6),
+    "n_step": (1, 100),
+    "short_episodes": (0, 2**31),
+    "noise_hold": (1, 1000),
+    "anneal_steps": (0, 2**53),
 }
 _MOST_LAYERS = 16
 
@@ -45,7 +61,7 @@ class RLConfig(RunConfig):
     task: Positional[str]
     """A Gymnasium id such as HalfCheetah-v5; go2-walk, g1-walk or quadruped-walk; or your own FILE.py:Class."""
     algo: Algorithm = "ppo"
-    """ppo is lock-step and repeatable. In appo, collectors run on while the learner trains."""
+    """ppo is lock-step and repeatable. In appo, fastsac and flashsac, collectors run on while the learner trains."""
     steps: int | None = None
     """Environment steps, counting those before a resume. By default the preset's, or no end with a time limit."""
     time_limit: float | None = None
@@ -66,41 +82,73 @@ class RLConfig(RunConfig):
     """Whether to use torch.compile. auto times it on an accelerator, and leaves it off on a CPU."""
     collectors: int | None = None
     """Processes that share the environments. By default one per core, with at least 16 environments each."""
-    checkpoint_every: float = 30.0
-    """Seconds between checkpoints."""
+    learners: int = 1
+    """Learners that share each batch and average their gradients. Each takes a GPU if there are any."""
+    checkpoint_every: float | None = None
+    """Seconds between checkpoints. By default 30, or one for every 4 MB of a larger replay buffer."""
 
     envs: int | None = None
     """Environments in all."""
     horizon: int | None = None
     """Steps per environment in each rollout."""
     hidden: tuple[int, ...] | None = None
-    """Widths of the actor's and the critic's hidden layers, such as 256,128."""
-    activation: Literal["tanh", "elu"] | None = None
-    """Of the hidden layers."""
-    initial_std: float | None = None
-    """Exploration noise at the start."""
-    epochs: int | None = None
-    """Passes over the samples in each update."""
-    minibatches: int | None = None
-    """Gradient steps in each pass."""
+    """Widths of the actor's hidden layers, such as 256,128; in ppo and appo the critic's too. flashsac: of blocks."""
     gamma: float | None = None
     """The discount."""
-    lam: float | None = None
-    """The trace decay of GAE and V-trace."""
-    clip: float | None = None
-    """How far the probability ratio may move from 1."""
-    entropy: float | None = None
-    """The weight of the entropy bonus."""
     learning_rate: float | None = None
     """Adam's rate at the start."""
+    max_lag: int | None = None
+    """All but ppo: how many rollouts a collector may run ahead of the learner."""
+
+    activation: Literal["tanh", "elu"] | None = None
+    """ppo, appo: of the hidden layers."""
+    initial_std: float | None = None
+    """ppo, appo: exploration noise at the start."""
+    epochs: int | None = None
+    """ppo, appo: passes over the samples in each update."""
+    minibatches: int | None = None
+    """ppo, appo: gradient steps in each pass."""
+    lam: float | None = None
+    """ppo, appo: the trace decay of GAE and V-trace."""
+    clip: float | None = None
+    """ppo, appo: how far the probability ratio may move from 1."""
+    entropy: float | None = None
+    """ppo, appo: the weight of the entropy bonus."""
     target_kl: float | None = None
-    """The KL divergence per update that the learning rate is adapted to. 0 keeps the rate fixed."""
+    """ppo, appo: the KL divergence per update that the learning rate is adapted to. 0 keeps the rate fixed."""
     max_grad_norm: float | None = None
-    """Gradients are clipped to this norm."""
+    """ppo, appo: gradients are clipped to this norm."""
     replay: int | None = None
     """appo: how many of the latest rounds of rollouts each update trains on."""
-    max_lag: int | None = None
-    """appo: how many rollouts a collector may run ahead of the learner."""
+
+    critic_hidden: tuple[int, ...] | None = None
+    """fastsac, flashsac: as --hidden, for each of the two critics."""
+    atoms: int | None = None
+    """fastsac, flashsac: bins in a critic's histogram of returns."""
+    batch: int | None = None
+    """fastsac, flashsac: transitions in each gradient step."""
+    update_ratio: float | None = None
+    """fastsac, flashsac: gradient steps for each step of all the environments."""
+    actor_every: int | None = None
+    """fastsac, flashsac: the critics' gradient steps for each of the actor's."""
+    tau: float | None = None
+    """fastsac, flashsac: how far the target critics move towards the critics after each step."""
+    temperature: float | None = None
+    """fastsac, flashsac: the weight of entropy at the start. It is then learnt."""
+    replay_size: int | None = None
+    """fastsac, flashsac: transitions in the replay buffer, which is on the learner's device and in checkpoints."""
+    warmup: int | None = None
+    """fastsac, flashsac: steps with random actions before training starts."""
+    action_range: float | None = None
+    """fastsac, flashsac: how far actions reach, in halves of their bounds' range, or in units if there is none."""
+    n_step: int | None = None
+    """fastsac, flashsac: rewards that are summed before a critic's own estimate stands for the rest."""
+    short_episodes: int | None = None
+    """fastsac, flashsac: a time limit in steps for three environments in four, which are not scored. 0 sets none."""
+    noise_hold: int | None = None
+    """fastsac, flashsac: the most steps for which exploration noise is held."""
+    anneal_steps: int | None = None
+    """fastsac, flashsac: steps over which the learning rate falls to half, along a cosine. 0 keeps it fixed."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,28 +157,49 @@ class RLConfig(RunConfig):
             for value in given if isinstance(given, tuple) else [given]:
                 if value is not None and not least <= value <= most:
                     bound = f"at least {least:,}" if value < least else f"at most {most:,}"
-                    raise UsageError(f"--{name.replace('_', '-')} {value}: must be {bound}")
-        if self.hidden is not None and not 1 <= len(self.hidden) <= _MOST_LAYERS:
-            raise UsageError(f"--hidden: give from 1 to {_MOST_LAYERS} widths, such as 256,128")
-        if self.algo == "ppo" and (self.replay not in (None, 1) or self.max_lag):
-            raise UsageError("--replay and --max-lag belong to --algo appo: PPO trains on its own latest rollout only")
+                    raise UsageError(f"{_flag(name)} {value}: must be {bound}")
+        for name, widths in (("hidden", self.hidden), ("critic_hidden", self.critic_hidden)):
+            if widths is not None and not 1 <= len(widths) <= _MOST_LAYERS:
+                raise UsageError(f"{_flag(name)}: give from 1 to {_MOST_LAYERS} widths, such as 256,128")
+            if widths and self.algo == "flashsac" and len(set(widths)) > 1:
+                raise UsageError(f"{_flag(name)}: flashsac's residual blocks all have one width, such as 128,128")
+        self._check_algorithm()
         if self.gpus == 0 and self.device not in ("auto", "cpu"):
             raise UsageError(f"--device {self.device} contradicts --gpus 0: leave out one of them")
+        if self.learners > 1 and self.executor == "inline":
+            raise UsageError(f"--learners {self.learners} needs Ray: leave out --executor inline")
+        if self.collectors and self.collectors % self.learners:
+            raise UsageError(f"--collectors {self.collectors}: must be a multiple of --learners {self.learners}")
+
+    def _check_algorithm(self) -> None:
+        """A flag that would have no effect is refused."""
+        own, other, owners = PPOSettings, SACSettings, "fastsac and flashsac"
+        if self.algo in ("fastsac", "flashsac"):
+            own, other, owners = SACSettings, PPOSettings, "ppo and appo"  # type: ignore[assignment]
+        for name in sorted(self._given(other).keys() - self._given(own).keys()):
+            hint = "; the buffer's size is --replay-size" if name == "replay" else ""
+            raise UsageError(f"{_flag(name)} belongs to {owners}, not to --algo {self.algo}{hint}")
+        if self.algo == "ppo" and (self.replay not in (None, 1) or self.max_lag):
+            raise UsageError("--replay and --max-lag belong to --algo appo: PPO trains on its own latest rollout only")
+
+    def _given(self, kind: type[Settings]) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
+        return {name: value for name, value in values.items() if value is not None}
 
     def settings(self, preset: Preset) -> Settings:
         """The preset, with whatever this config overrides."""
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)}
-        overrides = {name: value for name, value in given.items() if value is not None}
-        if self.time_limit is not None:
-            overrides.setdefault("steps", _RANGES["steps"][1])
-        settings = dataclasses.replace(preset_settings(self.task, self.algo, preset), **overrides)
-        if settings.minibatches > settings.envs * settings.horizon:
+        defaults = preset_settings(self.task, self.algo, preset)
+        endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
+        settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))
+        for name, count in (("collectors", self.collectors or 1), ("learners", self.learners)):
+            if count > settings.envs:
+                raise UsageError(f"--{name} {count}: more than the {settings.envs} environments; raise --envs")
+        if isinstance(settings, SACSettings) and (settings.batch % self.learners or settings.batch < 2 * self.learners):
             raise UsageError(
-                f"--minibatches {settings.minibatches}: more than the {settings.envs} × {settings.horizon} samples "
-                "that --envs and --horizon give"
-            )
-        if self.collectors and self.collectors > settings.envs:
-            raise UsageError(
-                f"--collectors {self.collectors}: more than the {settings.envs} environments; raise --envs"
+                f"--batch {settings.batch}: must give each of {self.learners} learners the same, 2 or more"
             )
         return settings
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -14,10 +14,11 @@ Row = dict[str, float]
 COLUMNS = (
     *("steps", "seconds", "episode_return", "episode_length", "survival", "steps_per_second", "updates", "diverged"),
     *("policy_lag", "kl", "policy_loss", "value_loss", "grad_norm", "learning_rate", "action_std", "skipped_steps"),
+    *("gradient_steps", "q", "entropy", "temperature", "reward_scale"),
 )
-"""A task's own measures are added to these."""
+"""Those of every algorithm. A task's own measures are added to these."""
 
-_COUNTS = ("steps", "updates", "diverged", "skipped_steps")
+_COUNTS = ("steps", "updates", "diverged", "skipped_steps", "gradient_steps")
 _WRITE_EVERY = 2.0
 
 

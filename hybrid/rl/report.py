@@ -23,7 +23,7 @@ _MOST_CHARTS = 36
 def description(config: RLConfig, steps: int) -> dict[str, Any]:
     """For `Pipeline.describe`."""
     overlap = "--algo appo, which collects while it learns" if config.algo == "ppo" else ""
-    learn = overlap or ("fewer --epochs" if config.algo == "appo" else "")
+    learn = overlap or ("fewer --epochs" if config.algo == "appo" else "a lower --update-ratio or more --learners")
     return {
         "goal": {"steps": steps} if steps < _ENDLESS else {},
         "seconds": config.time_limit,

@@ -1,12 +1,15 @@
 """Rollouts, and how they are collected."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from hybrid.rl.arrays import Array
 from hybrid.rl.policy import Policy
+from hybrid.rl.settings import SACSettings, Settings
 from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Rollout:
     """As sampled: in the policy's units, and not clipped."""
     log_prob: Array
     reward: Array
+    running_return: Array
+    """G = γG + r, from the start of each episode. It shows the scale of the task's values."""
     terminated: Array
     truncated: Array
     final_obs: Array
@@ -28,10 +33,6 @@ class Rollout:
     policy_version: int
     """How many updates the acting policy had had."""
 
-    @property
-    def envs(self) -> int:
-        return int(self.reward.shape[1])
-
     def next_obs(self) -> Array:
         """What each action led to, which is not the following row of `obs` where an episode ended."""
         following = self.obs[1:].copy()
@@ -39,25 +40,60 @@ class Rollout:
         return following
 
 
-def collect(envs: Environments, policy: Policy, version: int, horizon: int, rng: np.random.Generator) -> Rollout:
-    """Run `policy`, with exploration noise, for `horizon` steps in every environment."""
-    diverged_before = envs.diverged
-    obs, actions, log_probs, steps = [envs.obs], [], [], []
-    for _ in range(horizon):
-        action, log_prob = policy.explore(envs.obs[:, : envs.obs_size], rng)
-        steps.append(envs.step(policy.actions.from_units(action)))
-        obs.append(envs.obs)
-        actions.append(action)
-        log_probs.append(log_prob)
-    return Rollout(
-        obs=np.array(obs),
-        action=np.array(actions),
-        log_prob=np.array(log_probs, np.float32),
-        reward=np.array([step.reward for step in steps], np.float32),
-        terminated=np.array([step.terminated for step in steps]),
-        truncated=np.array([step.truncated for step in steps]),
-        final_obs=np.concatenate([step.final_obs for step in steps]),
-        episodes=envs.take_episodes(),
-        diverged=envs.diverged - diverged_before,
-        policy_version=version,
-    )
+class Noise:
+    """Standard normal noise, [count, size]. Each row is held for k ≤ `longest` steps, with P(k) ∝ k⁻²."""
+
+    def __init__(self, count: int, size: int, longest: int, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._cumulative = np.cumsum(np.arange(1, longest + 1) ** -2.0)
+        self._values, self._left = np.zeros((count, size), np.float32), np.zeros(count, int)
+
+    def __call__(self) -> Array:
+        fresh = self._rng.standard_normal(self._values.shape, np.float32)
+        if len(self._cumulative) == 1:
+            return fresh
+        due = self._left == 0
+        further = np.searchsorted(self._cumulative, self._rng.random(len(due)) * self._cumulative[-1])
+        self._left = np.where(due, further, self._left - 1)
+        self._values = np.where(due[:, None], fresh, self._values)
+        return self._values
+
+
+class Collector:
+    """Runs policies, with exploration noise, in environments that go on from one rollout to the next."""
+
+    def __init__(self, envs: Environments, settings: Settings, rng: np.random.Generator) -> None:
+        self.envs, self.settings = envs, settings
+        longest = settings.noise_hold if isinstance(settings, SACSettings) else 1
+        self._noise = Noise(envs.task.count, len(envs.task.actions.low), longest, rng)
+        self._return = np.zeros(envs.task.count)
+
+    @classmethod
+    def start(cls, task: Task, settings: Settings, rng: np.random.Generator) -> Self:
+        short = settings.short_episodes if isinstance(settings, SACSettings) else 0
+        return cls(Environments(task, stagger=True, short=short), settings, rng)
+
+    def collect(self, policy: Policy, version: int) -> Rollout:
+        envs, diverged_before = self.envs, self.envs.diverged
+        obs, actions, log_probs, steps, returns = [envs.obs], [], [], [], []
+        for _ in range(self.settings.horizon):
+            action, log_prob = policy.explore(envs.obs[:, : envs.obs_size], self._noise())
+            steps.append(step := envs.step(policy.actions.from_units(action)))
+            obs.append(envs.obs)
+            actions.append(action)
+            log_probs.append(log_prob)
+            returns.append(self.settings.gamma * self._return + step.reward)
+            self._return = np.where(step.terminated | step.truncated, 0.0, returns[-1])
+        return Rollout(
+            obs=np.array(obs),
+            action=np.array(actions),
+            log_prob=np.array(log_probs, np.float32),
+            reward=np.array([step.reward for step in steps], np.float32),
+            running_return=np.array(returns, np.float32),
+            terminated=np.array([step.terminated for step in steps]),
+            truncated=np.array([step.truncated for step in steps]),
+            final_obs=np.concatenate([step.final_obs for step in steps]),
+            episodes=envs.take_episodes(),
+            diverged=envs.diverged - diverged_before,
+            policy_version=version,
+        )

@@ -1,77 +1,76 @@
-"""The hyperparameters of PPO and APPO, and their presets. `RLConfig` documents each one."""
+"""The hyperparameters. `RLConfig` documents each one, and the defaults here suit a learner on a CPU."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-Algorithm = Literal["ppo", "appo"]
+from hybrid.rl.tasks.task import Shapes
+
+Algorithm = Literal["ppo", "appo", "fastsac", "flashsac"]
 Preset = Literal["cpu", "gpu"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults suit PPO with its learner on a CPU."""
+    """What every algorithm has."""
+
+    steps: int
+    envs: int
+    horizon: int
+    hidden: tuple[int, ...]
+    gamma: float
+    learning_rate: float
+    max_lag: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOSettings(Settings):
+    """For PPO and APPO."""
 
     steps: int = 3_000_000
     envs: int = 64
     horizon: int = 64
     hidden: tuple[int, ...] = (64, 64)
+    gamma: float = 0.99
+    learning_rate: float = 1e-3
+    max_lag: int = 0
     activation: Literal["tanh", "elu"] = "tanh"
     initial_std: float = 0.5
     epochs: int = 5
     minibatches: int = 4
-    gamma: float = 0.99
     lam: float = 0.95
     clip: float = 0.2
     entropy: float = 0.0
-    learning_rate: float = 1e-3
     target_kl: float = 0.02
     max_grad_norm: float = 1.0
     replay: int = 1
-    max_lag: int = 0
 
 
-_WALK: dict[str, Any] = {"envs": 128, "horizon": 32, "hidden": (128, 64), "gamma": 0.97, "lam": 0.9, "entropy": 0.003}
-# With a heavier discount these learn to dive forwards: the speed pays now, and the fall costs only later.
-_BALANCE: dict[str, Any] = {"envs": 32, "horizon": 128, "initial_std": 0.7, "epochs": 8, "entropy": 0.003}
+@dataclass(frozen=True, kw_only=True)
+class SACSettings(Settings):
+    """For FastSAC and FlashSAC."""
 
-# What each task changes, for a learner on a CPU.
-_TASKS: dict[str, dict[str, Any]] = {
-    "InvertedPendulum-v5": {"steps": 100_000, "envs": 32, "horizon": 32, "initial_std": 0.3},
-    "HalfCheetah-v5": {"gamma": 0.98, "lam": 0.92, "initial_std": 0.6},
-    "Hopper-v5": _BALANCE | {"steps": 1_000_000, "gamma": 0.997, "lam": 0.97},
-    "Walker2d-v5": _BALANCE | {"gamma": 0.995},
-    "Ant-v5": {"gamma": 0.98, "lam": 0.9, "initial_std": 0.3, "epochs": 8, "target_kl": 0.03},
-    "Humanoid-v5": {"steps": 10_000_000, "hidden": (128, 128), "gamma": 0.98, "lam": 0.9},
-    "quadruped-walk": _WALK | {"steps": 5_000_000},
-    "go2-walk": _WALK | {"steps": 5_000_000},
-    "g1-walk": _WALK | {"steps": 10_000_000, "gamma": 0.98},
-}
+    steps: int = 1_000_000
+    envs: int = 64
+    horizon: int = 16
+    hidden: tuple[int, ...] = (128, 64)
+    gamma: float = 0.97
+    learning_rate: float = 3e-3
+    max_lag: int = 2
+    critic_hidden: tuple[int, ...] = (128, 128)
+    atoms: int = 51
+    batch: int = 256
+    update_ratio: float = 1.0
+    actor_every: int = 2
+    tau: float = 0.05
+    temperature: float = 0.05
+    replay_size: int = 250_000
+    warmup: int = 8000
+    action_range: float = 1.0
+    n_step: int = 3
+    short_episodes: int = 0
+    noise_hold: int = 1
+    anneal_steps: int = 0
 
-# A GPU makes wide networks and large batches cheap. These are UniLab's values.
-_GPU: dict[str, Any] = {
-    "envs": 4096,
-    "horizon": 24,
-    "hidden": (512, 256, 128),
-    "activation": "elu",
-    "initial_std": 1.0,
-    "gamma": 0.99,
-    "lam": 0.95,
-    "entropy": 0.01,
-    "target_kl": 0.01,
-}
-_GPU_STEPS = 10
-"""Batches that are so much larger learn less from each step, so the default budget is this many times as long."""
-
-_APPO: dict[Preset, dict[str, Any]] = {
-    "cpu": {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8},
-    "gpu": {"replay": 3, "max_lag": 1, "envs": 2048, "lam": 1.0},
-}
-
-
-def preset_settings(task: str, algo: Algorithm, preset: Preset) -> Settings:
-    values = dict(_TASKS.get(task, {}))
-    if preset == "gpu":
-        values |= _GPU | {"steps": _GPU_STEPS * values.get("steps", Settings.steps)}
-    if algo == "appo":
-        values |= _APPO[preset]
-    return Settings(**values)
+    def replay_bytes(self, shapes: Shapes) -> int:
+        """A transition is two observations, an action, a reward and a discount, all in float32."""
+        return 4 * self.replay_size * (2 * shapes.critic_obs_size + len(shapes.actions.low) + 2)

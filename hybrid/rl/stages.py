@@ -1,4 +1,4 @@
-"""The two stages: thin shells round `collect` and a `Learner`."""
+"""The two stages: thin shells round a `Collector` and a `Learner`."""
 
 import json
 import math
@@ -12,32 +12,13 @@ import numpy as np
 from hybrid.pipelines import Artifacts, Context, Stop
 from hybrid.rl import exported
 from hybrid.rl.checkpoint import Checkpoint
-from hybrid.rl.config import RLConfig
+from hybrid.rl.job import Job
 from hybrid.rl.metrics import Row
 from hybrid.rl.policy import Policy
-from hybrid.rl.rollout import Rollout, collect
-from hybrid.rl.settings import Preset, Settings
-from hybrid.rl.tasks.catalogue import TaskSource
-from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import Shapes
+from hybrid.rl.rollout import Collector, Rollout
 
 WEIGHTS = "weights"
 _RECENT_EPISODES = 50
-
-
-@dataclass(frozen=True)
-class Job:
-    """A config with everything looked up and filled in."""
-
-    config: RLConfig
-    preset: Preset
-    settings: Settings
-    task: TaskSource
-    shapes: Shapes
-    description: dict[str, Any]
-    earlier_updates: int
-    earlier_seconds: float
-    """Both are 0 unless the run is resumed."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +36,20 @@ class Collect:
     def setup(self, context: Context) -> None:
         self.context = context
         # Neither a resumed run nor a replacement worker may replay the noise of the one before.
-        self.rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.job.earlier_updates])
+        rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.job.earlier_updates])
         count = len(range(context.replica, self.job.settings.envs, context.replicas))
-        self.envs = Environments(self.job.task.open(count, self.rng), stagger=True)
+        self.collector = Collector.start(self.job.task.open(count, rng), self.job.settings, rng)
 
     def __call__(self) -> Rollout:
         weights: Weights = self.context.latest(WEIGHTS)
-        return collect(self.envs, weights.policy, weights.updates, self.job.settings.horizon, self.rng)
+        return self.collector.collect(weights.policy, weights.updates)
 
 
 class Learn:
-    """Updates the policy once rollouts of `envs` environments have arrived, and gives a row of metrics for it."""
+    """Updates the policy once a round of rollouts has arrived, and gives a row of metrics for it.
+
+    In a gang, every member keeps the same history, so all agree on when to stop. The first speaks for them.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -73,14 +57,15 @@ class Learn:
     def setup(self, context: Context) -> None:
         import torch
 
-        from hybrid.rl.learning.appo import APPO
+        from hybrid.rl.learning.algorithms import ALGORITHMS
         from hybrid.rl.learning.devices import accelerate, choose_device
-        from hybrid.rl.learning.ppo import PPO
+        from hybrid.rl.learning.rendezvous import join_team
 
         job, self.context = self.job, context
         torch.set_num_threads(context.threads)
         device = choose_device(job.config, granted_gpu=context.device == "gpu")
-        self.learner = {"ppo": PPO, "appo": APPO}[job.config.algo](job.shapes, job.settings, context.seed, device)
+        self.team = join_team(context.replica, context.replicas, context.rendezvous, device)
+        self.learner = ALGORITHMS[job.config.algo](job.shapes, job.settings, context.seed, device, self.team)
         if device != "cpu":
             context.record(device=device)
         accelerate(self.learner, job.config, context.warn)
@@ -92,30 +77,47 @@ class Learn:
         self._publish()
 
     def __call__(self, rollouts: list[Rollout]) -> list[Row | Stop | None]:
-        return [self._take(rollout) for rollout in rollouts]
+        # Shares are uneven only once collectors have failed for good, and no member may then update alone.
+        usable = len(rollouts) if self._finished() else min(self.team.share(len(rollouts)))
+        results = [self._take(rollout) for rollout in rollouts[:usable]]
+        spoken = results if self.team.rank == 0 else []
+        return spoken + [None] * (len(rollouts) - len(spoken))
 
     def _take(self, rollout: Rollout) -> Row | Stop | None:
         if self._finished():
             return Stop(None)
         self.waiting.append(rollout)
-        if sum(one.envs for one in self.waiting) < self.job.settings.envs:
+        if len(self.waiting) < self.job.collectors // self.team.size:
             return None
         rollouts, self.waiting = self.waiting, []
-        lag = self.learner.updates - float(np.mean([one.policy_version for one in rollouts]))
+        tallies = [self._tally(rollout) for rollout in rollouts]
         figures = self.learner.update(rollouts)
         self._publish()
-        row = self._log(rollouts, {"policy_lag": lag, **figures})
+        now = time.monotonic()
+        shared = self.team.share([now - self.last_update, tallies])
+        self.last_update = now
+        row = self._log(shared[0][0], [tally for _, some in shared for tally in some], figures)
         return Stop(row) if self._finished() else row
 
     def _publish(self) -> None:
-        self.context.publish(WEIGHTS, Weights(self.learner.policy(), self.learner.updates))
+        if self.team.rank == 0:
+            self.context.publish(WEIGHTS, Weights(self.learner.policy(), self.learner.updates))
 
-    def _log(self, rollouts: list[Rollout], figures: Row) -> Row:
-        for rollout in rollouts:
+    def _tally(self, rollout: Rollout) -> dict[str, Any]:
+        """What the log needs to know of a rollout."""
+        return {
+            "steps": rollout.reward.size,
+            "diverged": rollout.diverged,
+            # After a restart from a checkpoint, a rollout may come from a policy that has been forgotten.
+            "lag": max(self.learner.updates - rollout.policy_version, 0),
+            "episodes": {name: values[-_RECENT_EPISODES:].tolist() for name, values in rollout.episodes.items()},
+        }
+
+    def _log(self, seconds: float, tallies: list[dict[str, Any]], figures: Row) -> Row:
+        for tally in tallies:
             for name, values in self.recent.items():
-                values.extend(rollout.episodes.get(name, ()))
-        now, steps = time.monotonic(), sum(one.reward.size for one in rollouts)
-        seconds, self.last_update = now - self.last_update, now
+                values.extend(tally["episodes"].get(name, ()))
+        steps = sum(tally["steps"] for tally in tallies)
         last = self.history[-1] if self.history else {"steps": 0, "seconds": 0.0}
         row = {
             "steps": int(last["steps"]) + steps,
@@ -123,7 +125,8 @@ class Learn:
             **{name: float(np.mean(values)) if values else math.nan for name, values in self.recent.items()},
             "steps_per_second": steps / seconds,
             "updates": self.learner.updates,
-            "diverged": sum(one.diverged for one in rollouts),
+            "diverged": sum(tally["diverged"] for tally in tallies),
+            "policy_lag": float(np.mean([tally["lag"] for tally in tallies])),
             **figures,
         }
         self.history.append(row)

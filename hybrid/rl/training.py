@@ -1,24 +1,25 @@
 """`train`: from a config to a run folder with a policy in it."""
 
-import os
+import contextlib
 import platform
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hybrid.cluster.frameworks import require_extra
-from hybrid.cluster.machine import local_machine
+from hybrid.cluster.machine import Machine, local_machine
+from hybrid.cluster.session import Session
 from hybrid.errors import HybridError
 from hybrid.pipelines import Outcome
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.config import RLConfig
 from hybrid.rl.exported import ExportedPolicy
+from hybrid.rl.job import Job, check_fit, count_collectors
 from hybrid.rl.metrics import MetricsLog, Row
 from hybrid.rl.pipeline import build
 from hybrid.rl.report import training_html
 from hybrid.rl.settings import Preset
-from hybrid.rl.stages import Job
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.task import Task
 from hybrid.runs.config import build_config
@@ -58,34 +59,39 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     config = build_config(RLConfig, given | options)
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     shapes, description = inspect_task(source)
-    preset = _preset(config)
-    settings = config.settings(preset)
-    identity = {
-        "task": source.name,
-        "algorithm": config.algo,
-        "network": f"{','.join(map(str, settings.hidden))} {settings.activation}",
-        "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}",
-        "actions": len(shapes.actions.low),
-    }
-    out = config.out or default_folder("rl")
-    with RunFolder.open(out, "rl", config, identity) as folder:
-        checkpoint = read_checkpoint(out)
-        history = checkpoint.rows() if checkpoint else []
-        earlier = len(history), history[-1]["seconds"] if history else 0.0
-        job = Job(config, preset, settings, source, shapes, description, *earlier)
-        with MetricsLog(folder, history) as log:
+    with contextlib.ExitStack() as stack:
+        machine, is_local = local_machine(config.cpus, config.gpus), True
+        if config.executor == "ray":
+            # A cluster is joined here, since the preset depends on what it has. The engine then finds it joined.
+            session = stack.enter_context(contextlib.closing(Session(config.address, config.cpus, config.gpus)))
+            machine, is_local = session.machine, session.is_private
+        preset = _preset(config, machine, is_local)
+        settings = config.settings(preset)
+        job = Job(config, preset, settings, count_collectors(config, settings, machine), source, shapes, description)
+        check_fit(job, machine)
+        out = config.out or default_folder("rl")
+        folder = stack.enter_context(RunFolder.open(out, "rl", config, job.identity()))
+        history = _history(out)
+        if history:
+            job = replace(job, earlier_updates=len(history), earlier_seconds=history[-1]["seconds"])
+        log = stack.enter_context(MetricsLog(folder, history))
 
-            def on_result(outcome: Outcome) -> None:
-                for row in filter(None, outcome.values):
-                    log.add(row)
+        def on_result(outcome: Outcome) -> None:
+            for row in filter(None, outcome.values):
+                log.add(row)
 
-            run = build(job).run(config=config, out=folder, on_result=on_result)
+        run = build(job).run(config=config, out=folder, on_result=on_result)
     if run.status != "done":
         raise HybridError(f"training failed: {run.failures[0].traceback or run.failures[0].error}")
     return Training(out, ExportedPolicy(out), log.rows, run.summary)
 
 
-def _preset(config: RLConfig) -> Preset:
+def _history(out: Path) -> list[Row]:
+    checkpoint = read_checkpoint(out)
+    return checkpoint.rows() if checkpoint else []
+
+
+def _preset(config: RLConfig, machine: Machine, is_local: bool) -> Preset:
     if config.preset != "auto":
         return config.preset
     # A run that moves to another machine must keep its network.
@@ -93,7 +99,5 @@ def _preset(config: RLConfig) -> Preset:
         return checkpoint.preset
     if config.device != "auto":
         return "cpu" if config.device == "cpu" else "gpu"
-    if config.gpus is not None or config.address or os.environ.get("RAY_ADDRESS"):
-        return "gpu" if config.gpus else "cpu"
-    is_apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
-    return "gpu" if is_apple_silicon or local_machine().gpus else "cpu"
+    is_apple_silicon = is_local and sys.platform == "darwin" and platform.machine() == "arm64"
+    return "gpu" if machine.gpus or (is_apple_silicon and config.gpus != 0) else "cpu"

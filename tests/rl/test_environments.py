@@ -1,22 +1,25 @@
 import numpy as np
 import pytest
 
-from hybrid.rl.policy import Policy
-from hybrid.rl.rollout import collect
+from hybrid.rl.layers import Affine, Chain
+from hybrid.rl.policy import GaussianPolicy
+from hybrid.rl.rollout import Collector, Noise
+from hybrid.rl.settings import PPOSettings
 from hybrid.rl.tasks.classic import HalfCheetah
 from hybrid.rl.tasks.environments import Environments
 from hybrid.rl.tasks.task import ActionSpace, TaskSetup
 
 
-def echo(actions):
-    """Its mean action is the first observation."""
-    layer = (np.array([[1], [0]], np.float32), np.zeros(1, np.float32))
-    return Policy(np.zeros(2, np.float32), np.ones(2, np.float32), (layer,), "tanh", np.float32([-20]), actions)
+def collect(envs, horizon):
+    """With a policy whose mean action is the first observation."""
+    echo = Affine(np.float32([[1], [0]]), np.float32([0]))
+    policy = GaussianPolicy(2, envs.task.actions, Chain(()), echo, np.float32([-20]))
+    return Collector(envs, PPOSettings(horizon=horizon, gamma=0.5), np.random.default_rng(0)).collect(policy, 0)
 
 
 def test_final_and_reset_observations_are_kept_apart(counter):
     envs = Environments(counter(2))
-    rollout = collect(envs, echo(envs.task.actions), 0, 7, np.random.default_rng(0))
+    rollout = collect(envs, 7)
 
     assert rollout.terminated.T.tolist() == [[0, 0, 1, 0, 0, 1, 0], [0] * 7]
     assert rollout.truncated.T.tolist() == [[0] * 7, [0, 0, 0, 0, 1, 0, 0]]
@@ -24,6 +27,7 @@ def test_final_and_reset_observations_are_kept_apart(counter):
     assert rollout.action[:, :, 0].T.round().tolist() == [[0, 1, 2, 0, 1, 2, 0], [0, 1, 2, 3, 4, 0, 1]]
     # Every transition moves one step on, within one episode.
     assert (rollout.next_obs() - rollout.obs[:-1] == [1, 0]).all()
+    assert rollout.running_return[:, 0].tolist() == [1, 1.5, 1.75, 1, 1.5, 1.75, 1]
     assert rollout.episodes["episode_return"].tolist() == [3, 5, 3]
     assert rollout.episodes["survival"].tolist() == [0, 1, 0]
 
@@ -31,7 +35,7 @@ def test_final_and_reset_observations_are_kept_apart(counter):
 def test_task_may_reuse_its_arrays(counter):
     task, reward = counter(1), np.zeros(1)
     task.step = lambda action: (np.add(reward, 1, out=reward), np.zeros(1, bool))
-    rollout = collect(Environments(task), echo(task.actions), 0, 3, np.random.default_rng(0))
+    rollout = collect(Environments(task), 3)
     assert rollout.reward[:, 0].tolist() == [1, 2, 3]
 
 
@@ -49,6 +53,16 @@ def test_staggered_episodes_end_apart_and_short_ones_are_not_reported(counter):
     assert ends == [[4], [3], [2], [1], [], [4], [3], [2], [1]]
     episodes = envs.take_episodes()
     assert episodes["episode_return"][episodes["env"] > 0].tolist() == [5, 5, 5, 5]
+
+
+def test_short_episodes_are_truncated_and_never_reported_even_if_they_terminate(counter):
+    task = counter(5)
+    step = task.step
+    task.step = lambda action: (step(action)[0], np.arange(5) == 3)
+    envs = Environments(task, short=2)
+    ends = [np.flatnonzero(envs.step(np.zeros((5, 1))).truncated).tolist() for _ in range(5)]
+    assert ends == [[], [1, 2], [], [1, 2], [0, 4]]
+    assert envs.take_episodes()["env"].tolist() == [0, 4]
 
 
 def test_diverged_simulation_is_reset_and_counted_and_its_neighbours_go_on(tmp_path, monkeypatch, capfd):
@@ -70,7 +84,7 @@ def test_diverged_simulation_is_reset_and_counted_and_its_neighbours_go_on(tmp_p
 def test_observation_that_is_not_finite_never_reaches_a_rollout(counter, bad):
     envs = Environments(counter(2))
     envs.task.state[1, 0] = bad
-    rollout = collect(envs, echo(envs.task.actions), 0, 2, np.random.default_rng(0))
+    rollout = collect(envs, 2)
     assert rollout.diverged == 1
     assert np.isfinite(rollout.obs).all() and np.isfinite(rollout.final_obs).all()
 
@@ -82,3 +96,12 @@ def test_policy_units_span_bounded_actions_and_pass_unbounded_ones():
         [5, 0, 2],
         [10, 7, 9],
     ]
+
+
+def test_noise_is_held_for_runs_that_follow_an_inverse_square_law():
+    noise = Noise(50, 2, 16, np.random.default_rng(0))
+    values = np.array([noise() for _ in range(4000)])
+    runs = np.concatenate([np.diff(np.flatnonzero(np.diff(values[:, env, 0]))) for env in range(50)])
+    law = np.arange(1, 17) ** -2.0
+    assert np.bincount(runs)[1:] / len(runs) == pytest.approx(law / law.sum(), rel=0.2)
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.02)

@@ -15,13 +15,14 @@ from hybrid.rl.learning import networks
 from hybrid.rl.learning.appo import APPO
 from hybrid.rl.learning.devices import accelerate, choose_device, keep_if_faster
 from hybrid.rl.learning.ppo import PPO
-from hybrid.rl.rollout import collect
-from hybrid.rl.settings import Settings
+from hybrid.rl.learning.team import Team
+from hybrid.rl.rollout import Collector
+from hybrid.rl.settings import PPOSettings
 from hybrid.rl.tasks.classic import InvertedPendulum
 from hybrid.rl.tasks.environments import Environments
 from hybrid.rl.tasks.task import Shapes, TaskSetup
 
-SMALL = Settings(envs=8, horizon=16, hidden=(16, 16), epochs=2, minibatches=2)
+SMALL = PPOSettings(envs=8, horizon=16, hidden=(16, 16), epochs=2, minibatches=2)
 
 
 class Loop:
@@ -32,7 +33,7 @@ class Loop:
         self.learner = kind(shapes, dataclasses.replace(SMALL, **settings), seed)
 
     def rollout(self):
-        return collect(self.envs, self.learner.policy(), self.learner.updates, SMALL.horizon, self.rng)
+        return Collector(self.envs, SMALL, self.rng).collect(self.learner.policy(), self.learner.updates)
 
     def train(self, updates):
         return [self.learner.update([self.rollout()]) for _ in range(updates)]
@@ -88,7 +89,7 @@ def test_normaliser_matches_the_moments_of_all_its_data():
 def test_rescaling_the_critic_keeps_its_predictions():
     critic, obs = networks.Critic((3, 8), "tanh"), torch.randn(20, 3)
     before, targets = critic(obs), 40 + 7 * torch.randn(1000)
-    critic.rescale(targets)
+    critic.rescale(targets, Team())
     torch.testing.assert_close(critic(obs), before, atol=1e-4, rtol=0)
     assert critic.scale.item() == pytest.approx(targets.std(correction=0).item(), rel=1e-4)
 

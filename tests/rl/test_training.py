@@ -43,7 +43,7 @@ def column(folder, name):
 
 
 def tensorboard_steps(folder):
-    return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("kl")]
+    return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("updates")]
 
 
 @pytest.mark.parametrize("algo", ["ppo", "appo"])
@@ -54,7 +54,28 @@ def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_clus
     lags = column(tmp_path, "policy_lag")
     assert max(lags) == 0 if algo == "ppo" else 0 < np.mean(lags) <= 3
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == list(range(1024, 60_000 + 1024, 1024))
-    assert (tmp_path / "metrics.csv").read_text().splitlines()[0] == ",".join(COLUMNS)
+    assert set(result.metrics[-1]) < set(COLUMNS)
+
+
+@pytest.mark.parametrize("algo", ["fastsac", "flashsac"])
+def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, tmp_path, ray_cluster):
+    options = {"algo": algo, "out": tmp_path, "quiet": True, "gpus": 0}
+    first = train(PENDULUM, steps=40_000, **options)
+    assert gymnasium_return(first.policy.path, PENDULUM) == 1000
+    assert 0 < np.mean(column(tmp_path, "policy_lag")) <= max(column(tmp_path, "policy_lag")) <= 3
+    assert set(first.metrics[-1]) < set(COLUMNS)
+    stored = read_checkpoint(tmp_path).learner["replay/rows"]
+    assert len(stored) == first.steps
+
+    resumed = train(PENDULUM, steps=first.steps + 2000, **options | INLINE)
+    assert evaluate(tmp_path, episodes=4).episode_return == 1000
+    assert column(tmp_path, "steps") == tensorboard_steps(tmp_path)
+    np.testing.assert_array_equal(read_checkpoint(tmp_path).learner["replay/rows"][: len(stored)], stored)
+    before, last, after = *first.metrics[-2:], resumed.metrics[len(first.metrics)]
+    # No second warm-up, and the critics see what they are used to.
+    assert after["gradient_steps"] - last["gradient_steps"] == last["gradient_steps"] - before["gradient_steps"]
+    for name in ("value_loss", "q", "temperature", "learning_rate"):
+        assert after[name] == pytest.approx(last[name], rel=0.2)
 
 
 def test_ppo_repeats_from_a_seed_under_either_executor(tmp_path, ray_cluster):
@@ -104,17 +125,24 @@ def test_damaged_checkpoint_is_refused_and_kept(tmp_path):
     assert path.read_bytes() == damaged
 
 
-def test_ctrl_c_leaves_a_checkpoint_and_a_policy_that_match_the_curve(tmp_path):
-    command = ["run", "rl", PENDULUM, "--steps", "1e9", "--executor", "inline", "--gpus", "0", "--out", str(tmp_path)]
+@pytest.mark.parametrize(
+    ("stop", "algo", "executor"), [(signal.SIGINT, "ppo", "inline"), (signal.SIGTERM, "fastsac", "ray")]
+)
+def test_signal_leaves_a_checkpoint_and_a_policy_that_match_the_curve_and_resume(tmp_path, stop, algo, executor):
+    command = ["run", "rl", PENDULUM, "--algo", algo, "--steps", "1e9", "--executor", executor, "--gpus", "0"]
+    command += ["--out", str(tmp_path)]
     program = "import sys; from hybrid.cli.main import main; sys.exit(main(sys.argv[1:]))"
     with subprocess.Popen([sys.executable, "-c", program, *command], stderr=subprocess.PIPE, text=True) as process:
-        while not (tmp_path / "metrics.csv").exists() and process.poll() is None:
+        while process.poll() is None and not ((tmp_path / "metrics.csv").exists() and column(tmp_path, "value_loss")):
             time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         errors = process.communicate()[1]
     assert process.returncode == 130 and "Traceback" not in errors
     steps = json.loads((tmp_path / "policy.json").read_text())["steps"]
     assert steps == read_checkpoint(tmp_path).rows()[-1]["steps"] == column(tmp_path, "steps")[-1] > 0
+    curve = column(tmp_path, "steps")
+    train(PENDULUM, algo=algo, steps=steps + 1, out=tmp_path, **INLINE)
+    assert column(tmp_path, "steps") == [*curve, steps + curve[0]]
 
 
 def test_time_limit_and_target_return_end_a_run(tmp_path):
@@ -146,12 +174,13 @@ def guessing_game(fault=lambda: None):
     return Guess
 
 
-def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path):
+@pytest.mark.parametrize("algo", ["ppo", "fastsac"])
+def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path, algo):
     def fault():
         raise ZeroDivisionError("the reward divides by the distance")
 
     with pytest.raises(HybridError, match=r"(?s)in step.*the reward divides by the distance"):
-        train(guessing_game(fault), out=tmp_path, **INLINE)
+        train(guessing_game(fault), algo=algo, out=tmp_path, **INLINE)
 
 
 def test_collector_that_dies_is_replaced_and_learning_goes_on(tmp_path, ray_cluster):

@@ -11,7 +11,7 @@ import pytest
 from hybrid.cli.main import main
 from hybrid.errors import UsageError
 from hybrid.rl import RLConfig
-from hybrid.rl.settings import Settings
+from hybrid.rl.settings import PPOSettings, SACSettings
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.environments import Environments
 
@@ -33,6 +33,14 @@ from hybrid.rl.tasks.environments import Environments
         ("Hopper-v5 --envs 2 --collectors 3", "more than the 2 environments"),
         ("Hopper-v5 --envs 1 --horizon 2", "--minibatches 4"),
         ("Hopper-v5 --replay 3", "--algo appo"),
+        ("Hopper-v5 --tau 0.1", "--tau belongs to fastsac and flashsac"),
+        ("Hopper-v5 --algo fastsac --epochs 2", "--epochs belongs to ppo and appo"),
+        ("Hopper-v5 --algo fastsac --replay 50", "--replay-size"),
+        ("Hopper-v5 --algo flashsac --critic-hidden 64,32", "one width"),
+        ("Hopper-v5 --algo fastsac --replay-size 1e11", "--replay-size 100000000000: the buffer takes 10,058.3 GiB"),
+        ("Hopper-v5 --learners 2 --executor inline", "--learners 2 needs Ray"),
+        ("Hopper-v5 --learners 2 --collectors 3", "a multiple of --learners 2"),
+        ("Hopper-v5 --learners 3 --algo fastsac --batch 256", "--batch 256"),
         ("Hopper-v5 --device cuda --gpus 0", "contradicts"),
     ],
 )
@@ -87,9 +95,11 @@ def test_adapter_matches_the_env_that_it_wraps():
 
 
 @pytest.mark.parametrize("preset", ["cpu", "gpu"])
-def test_every_hyperparameter_can_be_overridden(preset):
-    wanted = Settings(7, 8, 9, (10,), "elu", 0.11, 12, 13, 0.14, 0.15, 0.16, 0.17, 0.18, 0.19, 0.2, 21, 22)
-    assert RLConfig(task="go2-walk", algo="appo", **dataclasses.asdict(wanted)).settings(preset) == wanted
+@pytest.mark.parametrize(("algo", "kind"), [("appo", PPOSettings), ("fastsac", SACSettings), ("flashsac", SACSettings)])
+def test_every_hyperparameter_can_be_overridden(algo, kind, preset):
+    unusual = {int: 7, float: 0.123, tuple: (9, 9), str: "elu"}
+    wanted = {name: unusual[type(value)] for name, value in dataclasses.asdict(kind()).items()}
+    assert RLConfig(task="go2-walk", algo=algo, **wanted).settings(preset) == kind(**wanted)
 
 
 def test_importing_the_package_loads_no_framework():

@@ -1,16 +1,16 @@
-"""Asynchronous PPO, after IMPACT (Luo et al. 2020). The objective is `Learner.loss`.
+"""Asynchronous PPO, after IMPACT (Luo et al. 2020). The objective is `OnPolicy.loss`.
 
 Three policies appear: μ made the rollout, πt is the actor as the last update left it, and π is being trained.
 """
 
 import torch
 
-from hybrid.rl.learning.learner import Experience, Learner, Samples
 from hybrid.rl.learning.networks import log_prob
+from hybrid.rl.learning.on_policy import Experience, OnPolicy, Samples
 from hybrid.rl.learning.targets import vtrace
 
 
-class APPO(Learner):
+class APPO(OnPolicy):
     """Trains on the last few rounds of rollouts, all made by older policies."""
 
     _recent: tuple[Experience, ...] = ()

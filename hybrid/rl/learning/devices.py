@@ -7,7 +7,7 @@ import torch
 
 from hybrid.errors import UsageError
 from hybrid.rl.config import RLConfig
-from hybrid.rl.learning.learner import Learner, Samples
+from hybrid.rl.learning.learner import Learner
 
 # A speed-up smaller than this could be noise, and does not pay for lost digits or for compiling.
 _WORTHWHILE = 1.1
@@ -58,7 +58,8 @@ def accelerate(learner: Learner, config: RLConfig, warn: Callable[[str], None]) 
         attempt("bfloat16", learner.use_mixed_precision)
     else:
         native = torch.cpu.get_capabilities().get("avx512_bf16", False)
-        learner.use_mixed_precision(bool(native) and max(learner.settings.hidden) >= _WIDE)
+        widest = max(module.out_features for module in learner.modules.modules() if isinstance(module, torch.nn.Linear))
+        learner.use_mixed_precision(bool(native) and widest >= _WIDE)
 
     if config.compile == "on":
         learner.use_compiler(True)
@@ -77,15 +78,16 @@ def keep_if_faster(learner: Learner, switch: Callable[[bool], None]) -> None:
 
 def seconds_per_gradient(learner: Learner, repeats: int = 10) -> float:
     """The best time for one minibatch's loss and gradient, on made-up samples."""
-    settings, shapes = learner.settings, learner.shapes
-    rows, actions = settings.envs * settings.horizon * settings.replay // settings.minibatches, len(shapes.actions.low)
-    sizes = [(shapes.critic_obs_size,), (actions,), (), (actions,), (), ()]
-    batch = Samples(*(torch.randn(rows, *size, device=learner.device) for size in sizes))
+    parameters = [parameter for parameter in learner.modules.parameters() if parameter.requires_grad]
+    # Batch normalisation would remember the samples.
+    statistics = {buffer: buffer.clone() for buffer in learner.modules.buffers()}
     times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        loss, _ = learner.objective(batch, learner.actor.log_std.detach().clone())
-        gradients = torch.autograd.grad(loss, list(learner.parameters.values()))
-        gradients[0].sum().item()  # Waits for the device.
-        times.append(time.perf_counter() - start)
+    try:
+        for _ in range(repeats):
+            start = time.perf_counter()
+            torch.autograd.grad(learner.rehearse(), parameters)[0].sum().item()  # Waits for the device.
+            times.append(time.perf_counter() - start)
+    finally:
+        for buffer, value in statistics.items():
+            buffer.copy_(value)
     return min(times)

@@ -1,18 +1,29 @@
-"""The actor, the critic and their normalisers."""
+"""The parts that every algorithm builds on, and PPO's actor and critic."""
 
 import math
 from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from hybrid.rl.arrays import Array
-from hybrid.rl.policy import OBS_CLIP, Activation
+from hybrid.rl.layers import Affine, Standardise
+from hybrid.rl.learning.team import Team
+
+Activation = Literal["tanh", "elu"]
+
+OBS_CLIP = 10.0
+"""Normalised observations are clipped to this many standard deviations."""
 
 
 def to_array(tensor: Tensor) -> Array:
     """A float32 copy that later training cannot change."""
     return tensor.detach().float().cpu().numpy().copy()
+
+
+def frozen_linear(linear: nn.Linear) -> Affine:
+    return Affine(to_array(linear.weight.T), to_array(linear.bias))
 
 
 class Normaliser(nn.Module):
@@ -36,13 +47,19 @@ class Normaliser(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / self.std).clamp_(-OBS_CLIP, OBS_CLIP)
 
-    def update(self, obs: Tensor) -> None:
+    def frozen(self, size: int) -> Standardise:
+        """For the first `size` columns."""
+        return Standardise(to_array(self.mean[:size]), to_array(self.std[:size]), OBS_CLIP)
+
+    def update(self, obs: Tensor, team: Team | None = None) -> None:
+        """With a `team`, each member gives its own observations, and all end up with the same moments."""
         mean = obs.mean(dim=0)
-        variance = (obs - mean).square().mean(dim=0)
+        count, mean, variance = (team or Team()).pool(len(obs), mean, (obs - mean).square().mean(dim=0))
         if not torch.isfinite(variance).all():
             return
-        self.count += len(obs)
-        share, shift = len(obs) / self.count, mean - self.mean
+        mean, variance = mean.to(self.mean.device), variance.to(self.mean.device)
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
         self.variance += share * (variance - self.variance + (1 - share) * shift.square())
         self.mean += share * shift
 
@@ -53,25 +70,32 @@ class _Tanh(nn.Module):
         return torch.tanh(x) if x.dtype != torch.float32 or not x.is_cpu else (2 * x).sigmoid_().mul(2).sub_(1)
 
 
-class Perceptron(nn.Module):
-    def __init__(self, sizes: tuple[int, ...], activation: Activation, head_gain: float) -> None:
+class Network(nn.Module):
+    """Hidden layers, which may run in bfloat16, and a linear head."""
+
+    def __init__(self, trunk: nn.Module, head: nn.Linear) -> None:
         super().__init__()
-        self.linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
-        for linear in self.linears:
-            nn.init.orthogonal_(linear.weight, head_gain if linear is self.linears[-1] else math.sqrt(2))
-            nn.init.zeros_(linear.bias)
-        squash = _Tanh if activation == "tanh" else nn.ELU
-        self.trunk = nn.Sequential(*(module for linear in self.linears[:-1] for module in (linear, squash())))
-        self.head = self.linears[-1]
+        self.trunk, self.head = trunk, head
         self.mixed_precision = False
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.mixed_precision:
-            return self.head.forward(self.trunk(x))
-        with torch.autocast(x.device.type, torch.bfloat16):
-            x = self.trunk(x)
-        # The head stays in float32: bfloat16's three digits would show up as noise in the probability ratios.
-        return self.head.forward(x.float())
+    def forward(self, x: Tensor, *mode: bool, rows: slice | None = None) -> Tensor:
+        """`mode` is for the trunk. With `rows`, the rest of the batch serves only to normalise those."""
+        if self.mixed_precision:
+            with torch.autocast(x.device.type, torch.bfloat16):
+                x = self.trunk(x, *mode)
+        else:
+            x = self.trunk(x, *mode)
+        # The head stays in float32: bfloat16's three digits would show up as noise in probabilities and their ratios.
+        return self.head.forward((x if rows is None else x[rows]).float())
+
+
+def perceptron(sizes: tuple[int, ...], activation: Activation, head_gain: float) -> Network:
+    linears = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    for linear in linears:
+        nn.init.orthogonal_(linear.weight, head_gain if linear is linears[-1] else math.sqrt(2))
+        nn.init.zeros_(linear.bias)
+    squash = _Tanh if activation == "tanh" else nn.ELU
+    return Network(nn.Sequential(*(module for linear in linears[:-1] for module in (linear, squash()))), linears[-1])
 
 
 class Actor(nn.Module):
@@ -80,7 +104,7 @@ class Actor(nn.Module):
     def __init__(self, sizes: tuple[int, ...], activation: Activation, initial_std: float) -> None:
         super().__init__()
         self.obs_size = sizes[0]
-        self.mean = Perceptron(sizes, activation, head_gain=0.01)
+        self.mean = perceptron(sizes, activation, head_gain=0.01)
         self.log_std = nn.Parameter(torch.full((sizes[-1],), math.log(initial_std)))
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -97,7 +121,7 @@ class Critic(nn.Module):
 
     def __init__(self, sizes: tuple[int, ...], activation: Activation) -> None:
         super().__init__()
-        self.net = Perceptron((*sizes, 1), activation, head_gain=0.01)
+        self.net = perceptron((*sizes, 1), activation, head_gain=0.01)
         self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
@@ -106,9 +130,10 @@ class Critic(nn.Module):
         return self.net.forward(obs).squeeze(-1) * self.scale + self.shift
 
     @torch.no_grad()
-    def rescale(self, targets: Tensor) -> None:
+    def rescale(self, targets: Tensor, team: Team) -> None:
         """Follow the targets' scale while leaving every prediction as it was (PopArt: van Hasselt et al. 2016)."""
         variance, mean = torch.var_mean(targets, correction=0)
+        _, mean, variance = team.pool(len(targets), mean, variance)
         if not torch.isfinite(variance):
             return
         self.updates += 1

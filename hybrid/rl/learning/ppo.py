@@ -1,10 +1,10 @@
-"""Proximal policy optimisation (Schulman et al. 2017). The objective is `Learner.loss`."""
+"""Proximal policy optimisation (Schulman et al. 2017). The objective is `OnPolicy.loss`."""
 
-from hybrid.rl.learning.learner import Experience, Learner, Samples
+from hybrid.rl.learning.on_policy import Experience, OnPolicy, Samples
 from hybrid.rl.learning.targets import gae
 
 
-class PPO(Learner):
+class PPO(OnPolicy):
     """Trains once on rollouts that the current policy made."""
 
     def samples(self, fresh: Experience) -> Samples:

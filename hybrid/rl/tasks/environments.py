@@ -26,16 +26,21 @@ class Environments:
     `obs` is what to act on next: float32, the policy's `obs_size` columns and then the critic's privileged ones.
     """
 
-    def __init__(self, task: Task, *, stagger: bool = False) -> None:
-        """With `stagger`, the first episodes have different time limits, so that later ones do not end together."""
+    def __init__(self, task: Task, *, stagger: bool = False, short: int = 0) -> None:
+        """With `stagger`, the first episodes have different time limits, so that later ones do not end together.
+
+        With `short`, three environments in four have that time limit, and their episodes are not reported.
+        """
         self.task = task
         task.reset(np.arange(task.count))
         self.obs_size = task.observe().shape[1]
         self.obs = self._observe()
         self.diverged = 0
-        self._limit = np.full(task.count, task.episode_steps)
+        is_short = (np.arange(task.count) % 4 > 0) & (0 < short < task.episode_steps)
+        self._usual_limit = np.where(is_short, short, task.episode_steps)
+        self._limit = self._usual_limit.copy()
         if stagger:
-            self._limit -= np.arange(task.count) * task.episode_steps // task.count
+            self._limit -= np.arange(task.count) * self._usual_limit // task.count
         self._length = np.zeros(task.count, int)
         self._return = np.zeros(task.count)
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(task.count))
@@ -80,6 +85,7 @@ class Environments:
     def _close_episodes(self, ended: Array, terminated: Array) -> None:
         # An episode that staggering cut short says nothing about the return.
         whole = ended[(self._length[ended] < self._limit[ended]) | (self._limit[ended] == self.task.episode_steps)]
+        whole = whole[self._usual_limit[whole] == self.task.episode_steps]
         length = self._length[whole]
         columns = {
             "env": whole,
@@ -92,4 +98,4 @@ class Environments:
             self._episodes[name].extend(values.tolist())
         for counter in (self._length, self._return, *self._sums.values()):
             counter[ended] = 0
-        self._limit[ended] = self.task.episode_steps
+        self._limit[ended] = self._usual_limit[ended]

@@ -1,0 +1,113 @@
+"""A config with everything looked up and filled in, and what it asks of a machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hybrid.cluster.machine import Machine
+from hybrid.errors import UsageError
+from hybrid.rl.config import RLConfig
+from hybrid.rl.settings import PPOSettings, Preset, SACSettings, Settings
+from hybrid.rl.tasks.catalogue import TaskSource
+from hybrid.rl.tasks.task import Shapes
+
+# With fewer, a collector spends more time in Python than in physics.
+_LEAST_ENVS_PER_COLLECTOR = 16
+# The rollout, its final observations, their normalised copy and a minibatch of it, with room to spare.
+_COPIES_OF_A_ROLLOUT = 8
+# The buffer or its copy from the device, the checkpoint, and that on its way to the driver.
+_COPIES_OF_REPLAY = 4
+_CHECKPOINT_SECONDS = 30.0
+# A checkpoint holds up the learner for about a second per 400 MB, so at this rate they cost it 1%.
+_CHECKPOINT_BYTES_PER_SECOND = 4e6
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RLConfig
+    preset: Preset
+    settings: Settings
+    collectors: int
+    task: TaskSource
+    shapes: Shapes
+    description: dict[str, Any]
+    earlier_updates: int = 0
+    earlier_seconds: float = 0.0
+    """Both are 0 unless the run is resumed."""
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint cannot outlast a change in."""
+        settings, shapes = self.settings, self.shapes
+        network = ",".join(map(str, settings.hidden))
+        if isinstance(settings, PPOSettings):
+            network += f" {settings.activation}"
+        elif isinstance(settings, SACSettings):
+            critics = ",".join(map(str, settings.critic_hidden))
+            network += f" (critics {critics}, {settings.atoms} atoms, action range {settings.action_range:g})"
+        return {
+            "task": self.task.name,
+            "algorithm": self.config.algo,
+            "network": network,
+            "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}",
+            "actions": len(shapes.actions.low),
+        }
+
+    @property
+    def replay_bytes(self) -> int:
+        return self.settings.replay_bytes(self.shapes) if isinstance(self.settings, SACSettings) else 0
+
+    @property
+    def learner_memory(self) -> int:
+        settings, shapes = self.settings, self.shapes
+        rounds = settings.replay / self.config.learners if isinstance(settings, PPOSettings) else 1
+        floats = rounds * settings.envs * settings.horizon * (shapes.critic_obs_size + len(shapes.actions.low))
+        return int(4 * floats * _COPIES_OF_A_ROLLOUT) + _COPIES_OF_REPLAY * self.replay_bytes
+
+    @property
+    def learner_gpus(self) -> int:
+        """`--gpus N` sets a GPU aside even for a learner that is told not to use it."""
+        return int(self.config.device not in ("cpu", "mps") or bool(self.config.gpus))
+
+    @property
+    def checkpoint_seconds(self) -> float:
+        return self.config.checkpoint_every or max(
+            _CHECKPOINT_SECONDS, self.replay_bytes / _CHECKPOINT_BYTES_PER_SECOND
+        )
+
+
+def learner_threads(config: RLConfig, machine: Machine) -> int:
+    return max(1, min(8, machine.cpus // 4 // config.learners))
+
+
+def count_collectors(config: RLConfig, settings: Settings, machine: Machine) -> int:
+    """A multiple of the number of learners, so that every round can be dealt evenly."""
+    cores = machine.cpus
+    if isinstance(settings, SACSettings):
+        # An off-policy learner is never idle, so a collector could have its core only by holding it up.
+        cores -= config.learners * learner_threads(config, machine)
+    wanted = min(cores, settings.envs // _LEAST_ENVS_PER_COLLECTOR)
+    return config.collectors or max(1, wanted // config.learners) * config.learners
+
+
+def check_fit(job: Job, machine: Machine) -> None:
+    """Refuse, by the name of the flag to change, what would fail later on. A GPU's memory is checked by its learner."""
+    settings, learners = job.settings, job.config.learners
+    if job.learner_gpus and 0 < machine.gpus < learners:
+        raise UsageError(f"--learners {learners}: each needs a GPU, and there are {machine.gpus}")
+    if isinstance(settings, PPOSettings):
+        envs = settings.envs // job.collectors * job.collectors // learners if learners > 1 else settings.envs
+        if settings.minibatches > envs * settings.horizon:
+            raise UsageError(
+                f"--minibatches {settings.minibatches}: more than the {envs} × {settings.horizon} samples "
+                "that --envs and --horizon give a learner"
+            )
+    if sum(node.memory // job.learner_memory for node in machine.nodes) < learners:
+        cause = f"--envs {settings.envs} and --horizon {settings.horizon}: the rollouts need"
+        if isinstance(settings, SACSettings) and 2 * _COPIES_OF_REPLAY * job.replay_bytes > job.learner_memory:
+            size = f"{job.replay_bytes / 2**30:,.1f} GiB"
+            cause = f"--replay-size {settings.replay_size}: the buffer takes {size}, and with its checkpoints needs"
+        each = f" for each of {learners} learners" if learners > 1 else ""
+        largest = max((node.memory for node in machine.nodes), default=0)
+        raise UsageError(
+            f"{cause} {job.learner_memory / 2**30:,.1f} GiB of memory{each}, "
+            f"but the largest machine has {largest / 2**30:,.1f} GiB; choose less"
+        )
