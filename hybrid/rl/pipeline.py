@@ -16,7 +16,7 @@ from hybrid.rl.stages import WEIGHTS, Collect, Learn
 def build(job: Job) -> Pipeline:
     return (
         Pipeline("rl", settings=job.task.name)
-        .source(Collect(job), replicas=job.collectors)
+        .source(Collect(job), replicas=job.collectors, needs=job.task.needs)
         .stage(
             Learn(job),
             name=STAGE,

@@ -65,6 +65,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
             # A cluster is joined here, since the preset depends on what it has. The engine then finds it joined.
             session = stack.enter_context(contextlib.closing(Session(config.address, config.cpus, config.gpus)))
             machine, is_local = session.machine, session.is_private
+        source = source if is_local else source.portable()
         preset = _preset(config, machine, is_local)
         settings = config.settings(preset)
         job = Job(config, preset, settings, count_collectors(config, settings, machine), source, shapes, description)
