@@ -1,5 +1,9 @@
 """Small SVG drawings of a predicted structure and of its confidence, from its PDB file."""
 
+import base64
+import json
+import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +19,9 @@ _BAND_EDGES = (50, 70, 90)
 _COLOURS = tuple(BANDS.values())
 _SIDE, _MARGIN = 400, 20
 _DEPTHS = 14
-_MOST_BARS = 100
+_MOST_BARS = _MOST_PIXELS = 100
+_LARGEST_ERROR, _LARGEST_ERROR_FILE = 30.0, 10_000_000
+_SURE, _UNSURE = np.array([0, 68, 27]), np.array([240, 248, 238])
 # Neighbouring CA atoms lie 3.8 Å apart, and a tube of this width leaves the turns of a helix distinct.
 _TUBE_ANGSTROMS = 1.1
 
@@ -94,6 +100,34 @@ def confidence_plot(backbone: Backbone) -> Html:
         preserveAspectRatio="none",
         role="img",
         aria_label="confidence by residue",
+    )
+
+
+def error_plot(path: Path) -> Html | None:
+    """AlphaFold2's predicted aligned error, from dark at 0 Å to pale at 30. None if its file is gone or is huge."""
+    try:
+        if path.stat().st_size > _LARGEST_ERROR_FILE:
+            return None
+        errors = np.array(json.loads(path.read_bytes())["predicted_aligned_error"], float)
+    except (OSError, ValueError, KeyError):
+        return None
+    edges = np.linspace(0, len(errors), min(len(errors), _MOST_PIXELS) + 1).astype(int)
+    sums = np.add.reduceat(np.add.reduceat(errors, edges[:-1], 0), edges[:-1], 1)
+    shares = np.nan_to_num(sums / np.outer(np.diff(edges), np.diff(edges)) / _LARGEST_ERROR, nan=1).clip(0, 1)
+    image = _png(np.rint(_SURE + shares[..., None] * (_UNSURE - _SURE)).astype(np.uint8))
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(image).decode()}", alt="predicted aligned error")
+
+
+def _png(pixels: NDArray[np.uint8]) -> bytes:
+    """`pixels` is [row, column, rgb]."""
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0),
+        b"IDAT": zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+        for name, data in chunks.items()
     )
 
 

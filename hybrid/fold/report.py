@@ -1,6 +1,5 @@
 """How `fold` shows itself: in the progress display, the verdict, the report and a notebook."""
 
-import base64
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, structure_picture
+from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, error_plot, structure_picture
 from hybrid.runs.report import Html, Subject, facts, fragment, table, tag
 from hybrid.runs.wording import shortened
 
@@ -19,12 +18,11 @@ Cells = Mapping[str, str]
 # With fewer, MMseqs2 does not earn back the time that it takes to build its index.
 _MANY_QUERIES = 100
 _PICTURE_BYTES = 2_000_000
-_LARGEST_IMAGE = 150_000
 _CARDS, _NOTEBOOK_ROWS, _HURRIED_ROWS = 4, 12, 1000
 _STYLE = Html(
     ".hybrid td .structure{width:56px;height:56px;margin:-3px 0}.hybrid td .confidence{width:150px;height:32px}"
     ".hybrid figure .confidence{height:44px}.hybrid figure .structure{max-width:260px;margin:auto}"
-    ".hybrid figure img{margin-top:8px;border-radius:4px}"
+    ".hybrid figure img{margin-top:8px;image-rendering:pixelated}.hybrid figure .note{font-size:12px}"
 )
 _DRAFT = "The draft model shows topology, and is far from AlphaFold's accuracy. Its confidence is its own, not pLDDT."
 
@@ -98,7 +96,7 @@ def _results(folder: Path, rows: Sequence[Cells], most: int, is_late: Callable[[
         "At 70 or above": f"{sum(score >= 70 for score in scores) / len(scores):.0%}" if scores else None,
     }
     keys = [tag("span.key", tag("i", style=f"background:{colour}"), band) for band, colour in BANDS.items()]
-    cards = [_card(folder, row, *pictures[row["id"]]) for row in structures[:_CARDS] if row["id"] in pictures]
+    cards = [_card(folder, row, *pictures[row["id"]], is_late) for row in structures[:_CARDS] if row["id"] in pictures]
     unpictured = tag("p.note", f"{len(pictures):,} of the {len(structures):,} structures have pictures here.")
     return tag(
         "div",
@@ -112,14 +110,13 @@ def _results(folder: Path, rows: Sequence[Cells], most: int, is_late: Callable[[
     )
 
 
-def _card(folder: Path, row: Cells, structure: Html, plot: Html) -> Html:
+def _card(folder: Path, row: Cells, structure: Html, plot: Html, is_late: Callable[[], bool]) -> Html:
     score = f" {_confidence(row):.1f}" if row.get("confidence") else ""
     caption = tag("figcaption", tag("b", shortened(row["id"], 22)), tag("span.note", score))
-    errors, image = folder / "models" / row["id"] / f"{row['id']}_pae.png", None
-    if row.get("ptm") and errors.is_file() and errors.stat().st_size <= _LARGEST_IMAGE:
-        data = base64.b64encode(errors.read_bytes()).decode()
-        image = tag("img", src=f"data:image/png;base64,{data}", alt="predicted aligned error")
-    return tag("figure", caption, structure, plot, image)
+    errors = folder / "models" / row["id"] / f"{row['id']}_predicted_aligned_error_v1.json"
+    image = error_plot(errors) if row.get("ptm") and not is_late() else None
+    key = tag("p.note", "Aligned error: dark 0 Å, pale 30") if image else None
+    return tag("figure", caption, structure, plot, image, key)
 
 
 def _table(rows: Sequence[Cells], pictures: Mapping[str, tuple[Html, Html]], name: str, in_report: bool) -> Html:

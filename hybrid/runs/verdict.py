@@ -9,6 +9,7 @@ from hybrid.runs.wording import counted, duration, listed
 _FULL = 0.75
 _IDLE = 0.5
 _MORE_CORES = "more cores (--cpus, or a cluster with --address)"
+_SIDE_BY_SIDE = "--executor ray (stages side by side)"
 _REASONS = {"starved": "for input", "blocked": "for the next stage", "waiting": "for its turn"}
 
 
@@ -70,6 +71,9 @@ def _uses(history: History) -> list[_Use]:
         idle = {reason: stage[f"{reason}_seconds"] for reason in _REASONS}
         cores = 0.0 if on_gpu else busy * spec["cores"]
         replicas, up = max(stage["replicas"], 1), stage["up_seconds"]
+        if history.start["executor"] == "inline" and not spec["local"]:
+            # Its replicas take turns in one process, so the device waits only while none of them is in a call.
+            replicas, up, idle = 1, window, dict.fromkeys(_REASONS, 0.0) | {"waiting": max(window - busy, 0.0)}
         uses.append(_Use(name, window, replicas, up, busy, idle, cores, bool(spec["wants_gpu"]), on_gpu))
     return uses
 
@@ -110,7 +114,7 @@ def _steady(history: History, uses: list[_Use]) -> tuple[str | None, str, str]:
         part = slowest.busy / sum(use.busy for use in uses)
         if sum(use.busy for use in uses) >= _IDLE * slowest.window:
             finding = f"The bottleneck was {slowest.name}, with {part:.0%} of the work{_compiling(history, slowest)}"
-            overlap = "--executor ray (stages side by side)" if cores > 1 else _MORE_CORES
+            overlap = _SIDE_BY_SIDE if cores > 1 else _MORE_CORES
             return slowest.name, finding, _remedy(history, slowest.name, overlap)
     elif load >= _FULL and not (busiest.on_gpu and busiest.share >= load):
         part, what = hungriest.core_seconds / core_seconds, "the one core" if cores == 1 else f"the {cores:,} cores"
@@ -167,7 +171,8 @@ def _race(history: History, uses: list[_Use]) -> tuple[str, str]:
     queued, busy = sum(use.idle["waiting"] for use in contenders), sum(use.busy for use in contenders)
     if queued > busy / 4:
         who, share = f"The {best.name} lane" if best else "The lanes", queued / (queued + busy)
-        remedy = _remedy(history, best.name if best else "", "more cores (--cpus)")
+        means = _SIDE_BY_SIDE if history.start["executor"] == "inline" else "more cores (--cpus)"
+        remedy = _remedy(history, best.name if best else "", means)
         return finding, f"{who} spent {share:.0%} of the time waiting for a core: t{remedy[1:]}"
     if best and history.first_ready[best.name] > history.counted_at / 2 and history.counted_at > 1:
         return finding, f"Its start-up took {duration(history.first_ready[best.name])} of that time."

@@ -1,10 +1,14 @@
+import base64
+import io
+import json
 import re
 
 import gemmi
+import matplotlib.image
 import numpy as np
 import pytest
 
-from hybrid.fold.pictures import Backbone, confidence_plot, structure_picture
+from hybrid.fold.pictures import Backbone, confidence_plot, error_plot, structure_picture
 
 
 def helix(count, chains="A"):
@@ -30,6 +34,15 @@ def test_a_helix_stays_right_handed_and_lies_across_the_picture(seed):
     faced = Backbone(one.positions @ turn * np.linalg.det(turn), one.confidence, one.chains).facing()
     assert gemmi.calculate_dihedral(*(gemmi.Position(*point) for point in faced[:4])) == pytest.approx(0.87, abs=0.05)
     assert np.ptp(faced, axis=0).argmax() == 0
+
+
+def test_aligned_errors_keep_their_rows_and_columns(tmp_path):
+    errors = np.zeros((300, 300))
+    errors[:150, 240:] = 31
+    (tmp_path / "a.json").write_text(json.dumps({"predicted_aligned_error": errors.tolist()}))
+    data = base64.b64decode(re.search(r'base64,([^"]+)', error_plot(tmp_path / "a.json"))[1])
+    is_pale = matplotlib.image.imread(io.BytesIO(data))[..., 0] > 0.5
+    assert np.array_equal(is_pale, errors[::3, ::3] > 0)
 
 
 def test_two_chains_are_not_joined():

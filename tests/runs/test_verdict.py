@@ -93,6 +93,15 @@ def test_a_gang_is_as_busy_as_each_of_its_members(script):
     assert "busy 60% of the time; each of the 4 GPUs waited 40 s (40%)" in judge(run.count(101).history).text
 
 
+def test_inline_the_gpu_waits_only_while_no_replica_is_in_a_call(script):
+    run = script({"search": {}, "predict": GPU}, gpus=1, executor="inline")
+    run.up("search", busy=20, blocked=80).up("predict", replicas=2, busy=80, starved=120).count(101)
+    assert judge(run.history).text == (
+        "The bottleneck was predict, with 80% of the work; the GPU waited 20 s (20%) for its turn. "
+        "Try --executor ray (stages side by side)."
+    )
+
+
 def test_a_late_stage_is_no_excuse_when_another_worked_all_along(script):
     run = script({"a": {}, "b": {}}).up("a", busy=99).up("b", at=70, busy=1, starved=29).count(100)
     assert judge(run.history).bottleneck == "a"

@@ -93,7 +93,7 @@ class _Drawing:
     def strip(self, series: Series, most: float, colour: str, label: str) -> None:
         floor = self.y + _STRIP
         points = [(self.x(time), floor - min(value / most, 1) * _STRIP) for time, value in series.points()]
-        outline = path([(points[0][0], floor), *points, (points[-1][0], floor)])
+        outline = path([(points[0][0], floor), *points, (points[-1][0], floor)], steps=True)
         self.parts += [tag(f"path.area.{colour}", d=outline), tag("text.faint", label, x=0, y=floor - 5)]
         self.y = floor + 3
 
