@@ -1,6 +1,6 @@
 """Seeded kills of workers, nodes and the driver on a real cluster of loopback nodes, and what they cost.
 
-    python -m benchmarks.chaos [--kills 50] [--seed 0]
+    python benchmarks/chaos.py [--kills 50] [--seed 0]
 
 Each round is one run of `tests/pipelines/workload.py`. A kill falls at a random moment after the run has made progress
 again. The last three kills of a round spare the driver, so that no restart can make up for what they lose.
@@ -17,6 +17,8 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until

@@ -1,6 +1,6 @@
 """`replicas="auto"` against the best fixed split, on three sleeping stages whose costs shift tenfold midway.
 
-    python -m benchmarks.elastic [--items 1000]
+    python benchmarks/elastic.py [--items 1000]
 
 Each half is also run alone with the fixed split that is best for it, which is found by trying all of them on paper. A
 half lasts from its first result to its last, so a fixed split pays nothing for starting its replicas, and `auto` does.
@@ -10,7 +10,8 @@ import argparse
 import itertools
 import time
 
-from benchmarks.timed import Timed
+from timed import Timed
+
 from hybrid.cluster.private import private_ray
 from hybrid.pipelines import Pipeline
 

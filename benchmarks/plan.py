@@ -1,6 +1,6 @@
 """`hybrid plan` against real runs, and how long it takes.
 
-    python -m benchmarks.plan [timed] [fold] [rl] [--data FOLDER]
+    python benchmarks/plan.py [timed] [fold] [rl] [--data FOLDER]
 
 FOLDER is the one of `draft.py`. The fold runs need it, and the large simulation replays the first of them.
 """
@@ -12,7 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.timed import Timed
+from timed import Timed
+
 from hybrid.pipelines import Pipeline, plan
 
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
@@ -22,7 +23,7 @@ def row(case: str, predicted: float, real: float) -> None:
     print(f"| {case} | {predicted:.1f} | {real:.1f} | {predicted / real - 1:+.1%} |", flush=True)
 
 
-def timed(work: Path, data: Path) -> None:
+def sleeping(work: Path, data: Path) -> None:
     def run(name: str, items: int, **replicas: object) -> float:
         pipeline = Pipeline("timed")
         for stage, seconds in (("a", 0.2), ("b", 0.3), ("c", 0.05)):
@@ -68,7 +69,7 @@ def rl(work: Path, data: Path) -> None:
 
 
 def main() -> None:
-    cases = {"timed": timed, "rl": rl, "fold": fold}
+    cases = {"timed": sleeping, "rl": rl, "fold": fold}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--data", type=Path)
