@@ -21,6 +21,8 @@ from hybrid.errors import HybridError, UsageError
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _FIRST_PATIENCE = 8.0
 _PATIENCE = 120.0
+# A connection that has carried nothing for this long may be dead, and is made again.
+_SILENCE = 180.0
 _NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
@@ -86,10 +88,12 @@ class JobServer:
     async def _tail(self, job: str, log: "_Log") -> bool:
         log.rewind()
         timeout = aiohttp.ClientTimeout(total=None, connect=_FIRST_PATIENCE)
+        # Ray's server never answers a request to close.
+        closing = aiohttp.ClientWSTimeout(ws_close=0.1)
         try:
             async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
                 url = f"{self.url}/api/jobs/{quote(job)}/logs/tail"
-                async with session.ws_connect(url, heartbeat=_PATIENCE / 2, max_msg_size=0) as socket:
+                async with session.ws_connect(url, heartbeat=_SILENCE, timeout=closing, max_msg_size=0) as socket:
                     async for message in socket:
                         if message.type == aiohttp.WSMsgType.TEXT:
                             log.add(message.data)

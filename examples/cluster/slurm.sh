@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# One run on a Ray that lasts as long as a Slurm job. With hybrid's environment active:
+#
+#   sbatch examples/cluster/slurm.sh fold queries.fasta --db /data/uniref90.fasta --out runs/a
+#
+# The arguments are those of `hybrid run`. Three minutes before the time limit the run saves its state and exits with
+# 130, and the same command resumes it. To stop it in that way yourself: scancel --batch --signal=TERM JOB
+#
+#SBATCH --job-name=hybrid
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=16
+#SBATCH --gpus-per-node=1
+#SBATCH --mem=64G
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:TERM@180
+set -euo pipefail
+
+# This script runs on the job's first node, which becomes the head. Other jobs may have a Ray there too.
+head=$SLURMD_NODENAME
+port=$((20000 + SLURM_JOB_ID % 10000))
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+
+# `ray stop` would end those too.
+trap 'kill $(jobs -p) 2> /dev/null || true; wait' EXIT
+
+step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL)
+node=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 --disable-usage-stats)
+
+# Takes their number, and the process of the step that starts them.
+wait_for_nodes() {
+    python - "$head:$port" "$1" "$2" <<'PYTHON'
+import logging, sys, time
+
+import psutil, ray
+
+deadline = time.monotonic() + 300
+while time.monotonic() < deadline and psutil.pid_exists(int(sys.argv[3])):
+    try:
+        ray.init(sys.argv[1], ignore_reinit_error=True, logging_level=logging.ERROR)
+        if sum(node["Alive"] for node in ray.nodes()) >= int(sys.argv[2]):
+            sys.exit()
+    except ConnectionError:
+        pass
+    time.sleep(1)
+sys.exit("error: Ray has not started on every node")
+PYTHON
+}
+
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${node[@]}" --head --port="$port" \
+    --include-dashboard=false --temp-dir="${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID" >&2 &
+wait_for_nodes 1 $!
+others=$((SLURM_JOB_NUM_NODES - 1))
+if ((others > 0)); then
+    "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$head" "${node[@]}" --address="$head:$port" >&2 &
+    wait_for_nodes "$SLURM_JOB_NUM_NODES" $!
+fi
+
+# Only the run gets the signal, so Ray is still there while it saves. A signal ends a `wait` early, hence the loop.
+hybrid run "$@" --address "$head:$port" &
+run=$!
+trap 'kill -TERM "$run"' TERM
+while kill -0 "$run" 2> /dev/null; do
+    wait "$run" || true
+done
+wait "$run"
