@@ -21,6 +21,7 @@ TOKEN_ADVICE = (
     "(for a cluster without tokens, set RAY_AUTH_MODE=disabled)"
 )
 _PATIENCE = 6.0
+_NOT_THE_HEAD = "what listens there does not answer as Ray's head does; its usual port is 6379"
 _SUBMIT = "from any other machine, use hybrid submit --address http://HEAD:8265 -- run ..."
 
 
@@ -70,7 +71,7 @@ def _ask_child(address: str) -> dict[str, Any]:
             child.stdout.readline()
             output, errors = child.communicate(timeout=_PATIENCE)
         except subprocess.TimeoutExpired:
-            raise UsageError("what listens there does not answer as Ray's head does; its usual port is 6379") from None
+            raise UsageError(_NOT_THE_HEAD) from None
         finally:
             child.kill()
     if child.returncode:
@@ -89,9 +90,10 @@ def main() -> None:
         answer = _look(sys.argv[1])
     except ray.exceptions.AuthenticationError:
         answer = {"error": f"the cluster's token is missing or wrong here: {TOKEN_ADVICE}"}
-    except (ray.exceptions.RpcError, UsageError) as error:
-        cause = str(error).strip().splitlines()[0]
-        answer = {"error": cause if isinstance(error, UsageError) else f"that is not Ray's head ({cause})"}
+    except ray.exceptions.RpcError:
+        answer = {"error": _NOT_THE_HEAD}
+    except UsageError as error:
+        answer = {"error": str(error)}
     print(json.dumps(answer), flush=True)
     os._exit(0)
 

@@ -50,7 +50,9 @@ class TaskSource:
 
     def portable(self) -> "TaskSource":
         """With the robot's files in it, for nodes that have neither this disk nor a way to download them."""
-        robot = self.robot or getattr(self.factory, "default_robot", lambda: None)()
+        robot = self.robot
+        if robot is None and self.address in _BUILT_IN and hasattr(self.factory, "default_robot"):
+            robot = self.factory.default_robot()
         if robot is None or not robot.is_file():
             return self
         files = linked_files(robot)
