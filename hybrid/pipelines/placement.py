@@ -1,6 +1,8 @@
 """How many replicas each stage may have on a machine, and what each is given."""
 
+import bisect
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -51,8 +53,8 @@ class Plan:
     """What all queues together may hold before Ray would have to spill to disk."""
 
 
-def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
-    """Raises UsageError, with the arithmetic, if the GPUs or the declared memory cannot suffice."""
+def place(graph: Graph, machine: Machine, serial: bool = False, local_cpus: int | None = None) -> Plan:
+    """`local_cpus` are the driver's. Raises UsageError, with the arithmetic, if GPUs or memory cannot suffice."""
     cores = {stage.name: _cores(stage, machine) for stage in graph.stages}
     gpus = {stage.name: stage.gpus if machine.gpus else 0 for stage in graph.stages}
     fixed = {stage.name: _fixed_replicas(stage, machine, serial) for stage in graph.stages}
@@ -60,18 +62,27 @@ def place(graph: Graph, machine: Machine, serial: bool = False) -> Plan:
     # Stages that take turns in one process can take turns on one GPU.
     if problem := _misfit(graph, machine, least, dict.fromkeys(gpus, 0) if serial else gpus):
         raise UsageError(problem)
-    return replace(_size(graph, machine, cores, gpus, fixed), serial=serial)
+    plan = replace(_size(graph, machine, cores, gpus, fixed), serial=serial)
+    for name in [stage.name for stage in graph.stages if stage.local and stage.replicas == "auto"]:
+        wide = plan.stages[name]
+        most = max(1, min(wide.most, (local_cpus or machine.cpus) // wide.threads))
+        plan.stages[name] = replace(wide, least=min(wide.least, most), share=min(wide.share, most), most=most)
+    return plan
 
 
 def resize(graph: Graph, plan: Plan, machine: Machine) -> Plan:
     """The plan for a cluster whose nodes have changed. Replicas that no longer fit wait for a node."""
     fixed: dict[str, int | None] = {name: one.most * one.members for name, one in plan.stages.items()}
-    for stage in graph.stages:
-        # A function of the machine knows nothing of a stage that is bound to GPUs which are gone.
-        if stage.follows_machine and (machine.gpus or not plan.stages[stage.name].gpus):
-            fixed[stage.name] = _fixed_replicas(stage, machine, serial=False)
+    following = [stage for stage in graph.stages if stage.follows_machine]
+    for stage in following:
+        if not callable(stage.replicas):
+            fixed[stage.name] = None
+        # With its GPUs gone, a function would answer for a stage on CPU cores, which this one cannot become.
+        elif machine.gpus or not plan.stages[stage.name].gpus:
+            fixed[stage.name] = max(1, stage.replicas(machine))
     cores = {name: one.cores for name, one in plan.stages.items()}
-    return _size(graph, machine, cores, {name: one.gpus for name, one in plan.stages.items()}, fixed)
+    new = _size(graph, machine, cores, {name: one.gpus for name, one in plan.stages.items()}, fixed)
+    return replace(new, stages=plan.stages | {stage.name: new.stages[stage.name] for stage in following})
 
 
 def _size(
@@ -126,15 +137,20 @@ def _fixed_replicas(stage: StageSpec, machine: Machine, serial: bool) -> int | N
 
 def _grow(graph: Graph, machine: Machine, counts: dict[str, int], gpus: dict[str, float], caps: dict[str, int]) -> None:
     """Give the stages in `caps` one more replica each, in turn, for as long as everything fits."""
-    growing = list(caps)
+    counts |= {name: max(cap, counts[name]) for name, cap in caps.items() if not (gpus[name] or graph[name].memory)}
+    growing = [name for name in caps if counts[name] < caps[name]]
+
+    def grown(rounds: int) -> dict[str, int]:
+        return counts | {name: min(counts[name] + rounds, caps[name]) for name in growing}
+
     while growing:
+        rounds = range(1, max(caps[name] - counts[name] for name in growing) + 1)
+        counts |= grown(bisect.bisect(rounds, False, key=lambda one: bool(_misfit(graph, machine, grown(one), gpus))))
         for name in list(growing):
-            is_limited = gpus[name] or graph[name].memory
-            more = counts[name] + 1 if is_limited else caps[name]
-            if counts[name] >= caps[name] or (is_limited and _misfit(graph, machine, counts | {name: more}, gpus)):
+            if counts[name] >= caps[name] or _misfit(graph, machine, counts | {name: counts[name] + 1}, gpus):
                 growing.remove(name)
             else:
-                counts[name] = more
+                counts[name] += 1
 
 
 def _misfit(graph: Graph, machine: Machine, counts: dict[str, int], gpus: dict[str, float]) -> str | None:
@@ -165,9 +181,10 @@ def _gpus_fit(machine: Machine, needs: list[float]) -> bool:
 
 def _pack(needs: list[float], bins: list[float]) -> bool:
     """First fit, largest first. Takes what it places out of `bins`."""
-    for need in sorted(needs, reverse=True):
-        chosen = next((index for index, room in enumerate(bins) if room + _SLACK >= need), None)
-        if chosen is None:
+    for need, left in sorted(Counter(needs).items(), reverse=True):
+        for index, room in enumerate(bins):
+            taken = min(left, int((room + _SLACK) / need))
+            bins[index], left = room - taken * need, left - taken
+        if left:
             return False
-        bins[chosen] -= need
     return True

@@ -144,3 +144,10 @@ def test_a_full_disk_gives_one_clear_error_and_a_folder_that_resumes(cause, tmp_
     assert sorted(map(int, second.stdout.split())) == list(range(400))
     assert json.loads((tmp_path / "out/summary.json").read_text())["outcomes"]["resumed"] > 50
     assert {path.stat().st_size for path in (tmp_path / "out").glob("*.bin")} == {5000}
+
+
+def test_neither_a_slow_caller_nor_inline_turns_count_against_a_time_limit():
+    pipeline = Pipeline("p").stage(sorted, local=True, batch=1, retries=0, timeout=1.5)
+    assert pipeline.run([0, 1], on_result=lambda one: time.sleep(0 if one.index else 2)).status == "done"
+    pipeline = Pipeline("p").stage(lambda batch: time.sleep(0.1) or batch, retries=0, timeout=0.01)
+    assert pipeline.run([0, 1], executor="inline").results == [0, 1]

@@ -8,6 +8,9 @@ import pytest
 
 from hybrid import UsageError
 from hybrid.pipelines import Pipeline
+from hybrid.pipelines.drivers.gangs import Gang
+from hybrid.pipelines.drivers.host import Report
+from hybrid.pipelines.scheduler.messages import Died, Lost, ReplicaId
 
 
 class Sum:
@@ -66,3 +69,9 @@ def test_a_gang_restarts_together_from_its_state_when_one_member_fails(trouble, 
 def test_a_gang_cannot_run_inline():
     with pytest.raises(UsageError, match="at the same time"):
         Pipeline("p").stage(Sum(), replicas=2, gang=True).run([1], executor="inline")
+
+
+def test_only_the_first_trouble_in_a_gang_is_heard():
+    gang = Gang(ReplicaId("g", 0, 0), 2)
+    heard = [gang.merge(Report(Lost(member))) for member in gang.members]
+    assert [[type(report.event) for report in reports] for reports in heard] == [[Lost, Died], []]

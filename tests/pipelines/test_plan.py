@@ -7,7 +7,7 @@ import pytest
 
 from hybrid import UsageError
 from hybrid.cli.main import main
-from hybrid.pipelines import Done, Many, Pipeline, Split, plan
+from hybrid.pipelines import Done, Failed, Many, Pipeline, Split, plan
 from hybrid.pipelines.planning.service import Sample, Service
 
 
@@ -129,3 +129,21 @@ def test_a_race_an_empty_run_a_damaged_log_and_another_folder_are_refused(tmp_pa
     for name, message in {"race": "race", "empty": "no times", "damaged": "damaged", "": "no run.json"}.items():
         with pytest.raises(UsageError, match=message):
             plan(tmp_path / name)
+
+
+def test_a_failed_input_does_not_hide_shared_parts_and_an_unfinished_run_needs_every_stage(tmp_path):
+    pipeline = Pipeline("p").stage(lambda batch: [Split(["shared"]) if n else Failed("") for n in batch], "split")
+    log = record(tmp_path, pipeline.stage(copy, "part").stage(copy, "join", join="split"), split=0, part=1, join=0)
+    assert plan(tmp_path, items=400).seconds == pytest.approx(10, rel=0.01)
+    lines = (log / "events.jsonl").read_text().splitlines(keepends=True)
+    first = next(index for index, line in enumerate(lines) if '"call","stage":"part"' in line)
+    (log / "events.jsonl").write_text("".join(lines[:first]))
+    with pytest.raises(UsageError, match='no item has passed "part" yet'):
+        plan(tmp_path)
+
+
+def test_recorded_threads_and_ceilings_hold_on_another_machine(tmp_path):
+    pipeline = Pipeline("p").stage(copy, cpus=2, replicas=lambda machine: min(4, max(1, machine.cpus // 2)))
+    assert plan(record(tmp_path, pipeline, copy=1), cpus=64).stages["copy"].replicas == 4
+    with pytest.raises(UsageError, match="was timed with 2 threads"):
+        plan(tmp_path, cpus=1)

@@ -321,3 +321,24 @@ class Scale:
         assert pipeline.run([notebook.Row(10)], executor="inline").results == [
             (notebook.Row(expected), notebook.Kind.ONE)
         ]
+
+
+def test_a_stop_holds_even_if_its_own_input_has_failed_meanwhile():
+    def judge(word):
+        return {"bad": Failed("bad"), "stop": Stop("found")}.get(word, word)
+
+    pipeline = Pipeline("p").stage(each(lambda n: Many(["bad", "stop"] if n == 1 else ["ok"])), "fan")
+    run = pipeline.stage(each(judge), "judge", batch=3).run(range(9), executor="inline")
+    assert "found" in run.results
+    assert all(one.values for one in run.outcomes if one.status == "done")
+
+
+def test_state_is_saved_when_the_callers_own_function_raises(tmp_path):
+    def on_result(outcome):
+        if outcome.values == ((0, 20),):
+            raise OSError("full")
+
+    pipeline = Pipeline("p").source(Collect()).stage(Learn(), save_every=600).feedback("weights", "learn", "collect", 0)
+    with pytest.raises(OSError, match="full"):
+        pipeline.run(shared=99, out=tmp_path, executor="inline", on_result=on_result)
+    assert float((tmp_path / "steps.txt").read_text()) >= 21

@@ -12,6 +12,7 @@ class Gang:
         self._replica = replica
         self.members = [replica._replace(number=rank) for rank in range(size)]
         self._awaited = size
+        self._is_broken = False
         self._reports: dict[int, Report] = {}
 
     def deal(self, call: Call) -> list[Call]:
@@ -30,7 +31,10 @@ class Gang:
     def merge(self, report: Report) -> list[Report]:
         """What the scheduler should hear, now that one member has reported."""
         event, rank = report.event, report.event.replica.number
+        if self._is_broken:
+            return []
         # The others may be waiting for this member in a collective, so any trouble is the end of them all.
+        self._is_broken = not (isinstance(event, Ready) or (isinstance(event, Returned) and not event.fault))
         if isinstance(event, Returned) and event.fault:
             return [dataclasses.replace(report, event=Died(self._replica, event.fault))]
         if isinstance(event, Lost):

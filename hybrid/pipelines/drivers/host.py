@@ -128,6 +128,8 @@ class Host:
             try:
                 event.results = self._run(call, call.inputs)
                 event.published, event.weight = self._published(), self._context.effects.weight
+                if any(one.stop or one.done or (one.fault and self.role.is_source) for one in event.results):
+                    self._scopes[call.scope].ended = True
             except (Exception, SystemExit) as error:  # noqa: BLE001 - It goes to the driver whole.
                 event.results, event.fault = (), fault_of(error)
         state = None
@@ -159,9 +161,7 @@ class Host:
         role = self.role
         returned = role.stage([_open(one) for one in inputs]) if role.takes_batch else role.stage()
         values = [returned] if role.is_source else _one_each(returned, len(inputs))
-        results = [self._result(value) for value in values]
-        view.ended = any(result.stop or result.done or (result.fault and role.is_source) for result in results)
-        return results
+        return [self._result(value) for value in values]
 
     def _result(self, value: Any) -> Result:
         contents: dict[str, bytes] = {}

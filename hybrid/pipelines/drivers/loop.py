@@ -57,7 +57,7 @@ def drive(graph: Graph, config: RunConfig, feed: Feed, recorder: Recorder, share
         if config.executor == "ray" and not all(spec.local for spec in graph.stages):
             session = stack.enter_context(contextlib.closing(Session(config.address, config.cpus, config.gpus)))
         machine = session.machine if session else local_machine(config.cpus, config.gpus)
-        plan = place(graph, machine, serial=config.executor == "inline")
+        plan = place(graph, machine, config.executor == "inline", local_machine(config.cpus, gpus=0).cpus)
         try:
             parcel = None if shared is None else Router({}, {}).parcel(shared)
         except PackingError as error:
@@ -99,7 +99,7 @@ class _Loop:
         self._mailbox: Mailbox = queue.SimpleQueue()
         self._signals = Signals(lambda: self._mailbox.put(self._interrupt))
         self._session, self._next_survey = session, _SURVEY_SECONDS
-        self._has_launched = False
+        self._has_launched = self._cannot_deliver = False
         self.error: BaseException | None = None
         self.cut_short = False
         self.trace = Trace(recorder.log, recorder.now)
@@ -116,13 +116,15 @@ class _Loop:
             except KeyboardInterrupt:
                 return Finish("interrupted")
             except Exception as error:  # noqa: BLE001 - `drive` raises it once the summary is written.
-                self.error = error
+                self.error = self.error or error
                 return Finish("failed")
 
     def _until_finished(self) -> Finish:
         while True:
             self.trace.begin_work()
-            for decision in self._scheduler.decide(self._recorder.now()):
+            # Workers come first: they need not wait for the disk, and their time limits have begun to run.
+            decisions = self._scheduler.decide(self._recorder.now())
+            for decision in sorted(decisions, key=lambda one: isinstance(one, Resolved | Write | Finish)):
                 if isinstance(decision, Finish):
                     self.cut_short |= not self._scheduler.flow.input_ended
                     return decision
@@ -156,11 +158,8 @@ class _Loop:
                 self.trace.send(decision)
                 self._recorder.sent(decision)
                 self._crew.call(decision)
-            case Resolved():
-                self.cut_short |= decision.cut_short
-                self._recorder.resolve(decision)
-            case Write(contents):
-                self._recorder.write(contents)
+            case Resolved() | Write() if not self._cannot_deliver:
+                self._deliver(decision)
             case Launch(replica):
                 self._announce(replica.stage)
                 self.trace.launch(replica)
@@ -172,6 +171,17 @@ class _Loop:
                 self._recorder.notice(decision)
             case Want(cpus, gpus) if self._session:
                 self._session.demand.ask(cpus, gpus, (self._session.machine.cpus, self._session.machine.gpus))
+
+    def _deliver(self, decision: Resolved | Write) -> None:
+        try:
+            if isinstance(decision, Write):
+                self._recorder.write(decision.contents)
+            else:
+                self.cut_short |= decision.cut_short
+                self._recorder.resolve(decision)
+        except Exception as error:  # noqa: BLE001 - `drive` raises it once the stages have saved their state.
+            self.error, self._cannot_deliver = error, True
+            self._scheduler.handle(self._recorder.now(), Interrupt())
 
     def _survey(self) -> None:
         """Look for what no worker reports: the driver's memory, and nodes that have come or gone."""

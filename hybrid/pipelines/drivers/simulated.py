@@ -145,7 +145,8 @@ class Simulator:
         count = 0 if call.inputs is None else 1 if spec.source else len(call.inputs)
         event, overhead = Returned(call.replica, 0.0), 0.0
         if not model or not count or (spec.source and model.calls_left <= 0):
-            event.results = [Result(done=spec.source) for _ in range(count)]
+            outputs = [Parcel(None)] if self._graph.carries_parts(spec.name) else []
+            event.results = [Result(outputs, done=spec.source) for _ in range(count)]
         else:
             key = call.key if isinstance(call.key, int) else None
             model.calls_left -= 1

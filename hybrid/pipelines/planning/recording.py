@@ -49,6 +49,12 @@ def read_recording(folder: Path) -> Recording:
         raise UsageError(f"{folder}: its stages race for an answer, and service times do not say when one will come")
     if not best or not best.services:
         raise UsageError(f"{folder}: no stage has finished an item, so there are no times to replay")
+    if not best.is_whole and (
+        unseen := [one["name"] for one in best.start["stages"] if one["name"] not in best.services]
+    ):
+        raise UsageError(
+            f'{folder}: no item has passed "{unseen[0]}" yet, so its time is unknown; let the run go further'
+        )
     return best
 
 
@@ -89,7 +95,7 @@ def _read(events: Iterable[Event]) -> Recording:
         boot=latest.get("joined", latest["start"])["t"],
         driver=latest.get("driver"),
         launches=launches,
-        is_whole=latest.get("end", {}).get("status") == "done",
+        is_whole=latest.get("end", {}).get("status") in ("done", "partial"),
         unit=_goal(latest)[0] if has_goal else latest.get("description", {}).get("unit", "inputs"),
         # A resumed run does not start from 0, so the first stretch is taken to be like the others.
         goal_reached=(progress[-1] - progress[0]) * len(progress) / (len(progress) - 1) if has_goal else None,

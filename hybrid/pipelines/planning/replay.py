@@ -51,6 +51,7 @@ def replay(config: PlanConfig) -> Prediction:
     cpus, gpus = config.cpus or start["cpus"], start["gpus"] if config.gpus is None else config.gpus
     for stage in start["stages"]:
         require(gpus or stage["device"] == "cpu", f'--gpus 0: "{stage["name"]}" was timed on a GPU; record it on CPUs')
+        require(cpus >= stage["cores"], f'--cpus {cpus}: "{stage["name"]}" was timed with {stage["cores"]} threads')
     require(gpus or config.gpu_speedup == 1, "--gpu-speedup needs --gpus")
     graph = _graph(recording, _overrides(config.replicas, [stage["name"] for stage in start["stages"]]))
     placed = place(graph, Machine(cpus, (Node(gpus, 1 << 60),)))
@@ -119,7 +120,7 @@ def _graph(recording: Recording, overrides: dict[str, Any]) -> Graph:
                 after=tuple(stage["after"]),
                 # Times hold only for the threads that they were measured with.
                 cpus=stage["cores"],
-                replicas=overrides.get(name) or _replicas(stage),
+                replicas=overrides.get(name) or _replicas(stage, service.items if service else 0),
                 key=stand_in if service and next(service.keys()) is not None else None,
                 queue=Queue(**queue, score=stand_in if queue["keep"] == "best" else None),
                 **{
@@ -137,18 +138,18 @@ def _graph(recording: Recording, overrides: dict[str, Any]) -> Graph:
     return graph
 
 
-def _replicas(stage: dict[str, Any]) -> Any:
-    """A function of the machine cannot be recorded. It is taken to fill the machine, as the built-in ones do."""
+def _replicas(stage: dict[str, Any], items: int) -> Any:
+    """A function of the machine cannot be recorded. It is taken to fill the machine, up to its ceiling."""
     if stage["replicas"] != "machine":
         return stage["replicas"]
-    if stage["gang"] or stage["stateful"]:
-        return stage["members"]
-    return functools.partial(_filling, stage) if stage["source"] else "auto"
+    # A ceiling as high as the items is taken to be their number, which another run would raise.
+    is_capped = stage["ceiling"] and (stage["source"] or stage["gang"] or stage["ceiling"] < items)
+    return functools.partial(_filling, stage, stage["ceiling"] if is_capped else math.inf)
 
 
-def _filling(stage: dict[str, Any], machine: Machine) -> int:
+def _filling(stage: dict[str, Any], ceiling: float, machine: Machine) -> int:
     fitting = machine.gpus / stage["gpus"] if machine.gpus and stage["gpus"] else machine.cpus / max(stage["cores"], 1)
-    return max(1, int(min(fitting, stage["ceiling"] or math.inf)))
+    return max(1, int(min(fitting, ceiling)))
 
 
 def _models(recording: Recording, graph: Graph, placed: Plan, scale: float, speedup: float) -> dict[str, StageModel]:
@@ -226,6 +227,8 @@ def _assumptions(recording: Recording, placed: Plan, costs: DriverCosts, amount:
         yield "The stages take turns in lock-step, so no number of cores keeps a GPU busy all the time."
     if any(placed.stages[one["name"]].members != one["members"] for one in start["stages"]):
         yield "A gang's speed follows its size, with no more time for communication."
+    if not recording.is_whole and any(one["join"] for one in start["stages"]):
+        yield "The run was not finished, so parts that inputs share are counted each time."
     if few := [name for name, one in services.items() if one.calls < _FEW_CALLS or one.only_cold > 0.2]:
         yield f"There are few calls of {listed(few)} to tell work from warm-up by: a longer run would predict better."
     if unseen := [one["name"] for one in start["stages"] if one["name"] not in services]:

@@ -81,6 +81,7 @@ class Scheduler:
                 self.flow.input_ended = True
             case Resized(plan):
                 self.flow.plan = plan
+                self._faults.suspect_node()
                 for pool in self.pools.values():
                     pool.resize(plan)
             case ShortOfMemory():
@@ -142,7 +143,10 @@ class Scheduler:
                 pool.failed_starts[replica.id.number] = 0
                 pool.saved_at, pool.startup_seconds, replica.node = now, now - replica.since, event.node
                 pool.settle(replica, now)
-                self.flow.publish(self.flow.root, event.published)
+                # A latecomer's first value is no news, unless it comes from a saved state.
+                known = () if pool.spec.stateful else self.flow.root.feedback
+                news = [one for one in event.published if one.name not in known or one.score is not None]
+                self.flow.publish(self.flow.root, news)
             case SetupFailed():
                 self._faults.kill(pool, replica)
                 self._faults.give_up(pool, event.fault)
@@ -151,6 +155,7 @@ class Scheduler:
             case Lost():
                 self._faults.lost(pool, replica)
             case Died():
+                self._faults.suspect_node()
                 self._faults.died(pool, replica, event.fault)
 
     def _returned(self, pool: Pool, replica: Replica, event: Returned) -> None:

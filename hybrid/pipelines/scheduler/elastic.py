@@ -59,34 +59,43 @@ class Elastic:
             given[spec.name] = items[spec.name] * pool.costs.fan_out
         return {pool: items[pool.name] * pool.costs.item_seconds for pool in self._pools}
 
+    def _bound(self) -> None:
+        """Work out how many items a second the stages after each one can take, and so how many replicas it can use."""
+        rates: dict[Pool, float] = {}
+        for pool in reversed(self._pools):
+            rate, seconds = math.inf, pool.costs.item_seconds
+            # A queue that drops holds nobody back.
+            for consumer in [one for one in pool.consumers if one.inbox.keep == "all" and not one.disabled]:
+                parts = self._flow.pools[consumer.spec.join].costs.fan_out if consumer.spec.join else 1.0
+                rate = min(rate, rates[consumer] * max(parts, 1e-9) / max(pool.costs.fan_out, 1e-9))
+            pool.useful = max(1, _HEADROOM * rate * seconds) if seconds else math.inf
+            is_fixed = seconds and not (pool.place.elastic or pool.spec.source)
+            rates[pool] = min(rate, pool.place.most / seconds) if is_fixed else rate
+
     def _balance(self) -> None:
-        loads = self._loads()
-        # A queue that drops holds nobody back, so its stage sets no pace.
-        limits = [
-            pool.place.most / load
-            for pool, load in loads.items()
-            if load and not pool.place.elastic and pool.inbox.keep == "all"
-        ]
-        pace = _HEADROOM * min(limits, default=math.inf)
-        core_seconds = sum(load * pool.place.held for pool, load in loads.items())
-        rate = min(pace, self._flow.plan.cores / core_seconds) if core_seconds else pace
+        self._bound()
         drained = {INPUT} if self._flow.input_ended else set()
-        for pool, load in loads.items():
-            if not (pool.spec.source or pool.busy or pool.inbox.items) and drained.issuperset(pool.spec.after):
+        loads = self._loads()
+        for pool in self._pools:
+            is_flowing = pool.spec.source and (self._flow.graph.scoped or self._flow.serves(pool, self._flow.root))
+            if not (is_flowing or pool.busy or pool.inbox.items) and drained.issuperset(pool.spec.after):
                 drained.add(pool.name)
-            pool.useful = max(1, pace * load) if load else math.inf
+                loads[pool] = 0.0
+        core_seconds = sum(load * pool.place.held for pool, load in loads.items())
+        for pool, load in loads.items():
             if not pool.place.elastic:
                 pool.target = pool.place.most
             elif pool.name in drained:
                 pool.target = 1
             elif load and pool.place.cores:
-                pool.target = max(1, min(math.ceil(rate * load - 1e-6), pool.place.most))
+                share = min(self._flow.plan.cores * load / core_seconds, pool.useful, pool.place.most)
+                pool.target = max(1, math.ceil(share - 1e-6))
             else:
                 pool.target = pool.place.share
         if self._flow.plan.is_cluster and self._flow.now - self._asked >= _WANT_SECONDS:
-            self._ask(pace * core_seconds if core_seconds else 0.0)
+            self._ask()
 
-    def _ask(self, cores_at_pace: float) -> None:
+    def _ask(self) -> None:
         """Say what more hardware could be put to use."""
         flow = self._flow
         self._asked = flow.now
@@ -98,13 +107,13 @@ class Elastic:
                 # The queue shows only the start of a long input.
                 if not flow.input_ended and flow.now >= _WORTH_A_NODE and pool.inbox.items > len(pool.replicas):
                     replicas = max(replicas, 2 * len(pool.busy))
+                replicas = math.ceil(min(replicas, pool.useful))
             cpus += replicas * pool.place.held
             gpus += replicas * pool.place.members * pool.place.gpus
         if not all(pool.costs.calls for pool in self._pools):
             # A stage that has not been measured yet may turn out to set the pace.
             cpus = min(cpus, 2 * flow.plan.cores)
-        fixed = sum(pool.place.least * pool.place.held for pool in self._pools)
-        want = Want(math.ceil(min(cpus, max(cores_at_pace, fixed))), math.ceil(gpus - 1e-6))
+        want = Want(math.ceil(cpus), math.ceil(gpus - 1e-6))
         if want != self._want:
             self._want = want
             self._decisions.append(want)

@@ -10,6 +10,7 @@ from hybrid.pipelines.scheduler.work import Item
 
 _FIRST_REST, _LONGEST_REST = 0.2, 30.0
 _LEAST_RESTARTS = 2
+_NODE_LOSS_SECONDS = 45.0
 HOPELESS = 16
 """A stage that has failed this many items in one way, and finished none, ends the run."""
 
@@ -22,6 +23,7 @@ class Faults:
     def __init__(self, flow: Flow, decisions: list[Decision]) -> None:
         self._flow, self._decisions = flow, decisions
         self._kill_at: dict[Replica, float] = {}
+        self._lenient_until = -math.inf
         self._first_failures: dict[Pool, list[str]] = {}
         self.has_succeeded_before = False
         """An earlier run finished inputs, so those that are left may well be the bad ones."""
@@ -61,8 +63,11 @@ class Faults:
     def _retry_source(self, pool: Pool, replica: Replica, flight: Flight, fault: Fault | None, most: int) -> None:
         attempts, number = flight.scope.taps[pool.name].attempts, replica.id.number
         attempts[number] += bool(fault)
-        self._flow.drop(pool, flight.items)
-        flight.items = []
+        items, flight.items = flight.items, []
+        if pool.inbox.keep == "all" and attempts[number] <= most and self._flow.serves(pool, flight.scope):
+            self._put_back(pool, items)
+        else:
+            self._flow.drop(pool, items)
         if fault and attempts[number] > most:
             self._flow.deliver_from_source(pool, number, flight, Result(fault=fault))
             return
@@ -103,11 +108,14 @@ class Faults:
         replica.told.pop(flight.scope, None)
         self._flow.joins.forget_results()
         items = flight.items
-        if pool.spec.source:
-            self._retry_source(pool, replica, flight, None, 0)
-        elif pool.is_smallest(flight):
-            self._decisions.append(Notice(pool.name, "a lost node took some of its inputs, which are made again"))
+        if pool.spec.source or pool.is_smallest(flight):
+            text = "a lost node took some of its inputs, which are made again"
+            if any(one.spec.stateful and not one.paces and one is not pool for one in self._flow.pools.values()):
+                text += "; a stage with state may see them twice"
+            self._decisions.append(Notice(pool.name, text))
             self._flow.replay(pool, items)
+            if flight.ticket:
+                flight.ticket.release()
         else:
             for item in items:
                 item.most = pool.place.members
@@ -155,10 +163,17 @@ class Faults:
         for replica in list(pool.replicas.values()):
             self.kill(pool, replica)
 
+    def suspect_node(self) -> None:
+        """A call whose inputs were on a lost node waits until Ray gives them up, and is not hung."""
+        if self._flow.plan.is_cluster:
+            self._lenient_until = self._flow.now + _NODE_LOSS_SECONDS
+
     def end_hung_calls(self) -> None:
         now = self._flow.now
         for pool in self._flow.pools.values():
-            if pool.next_deadline <= now:
+            if pool.next_deadline <= now < self._lenient_until:
+                pool.next_deadline = self._lenient_until
+            elif pool.next_deadline <= now:
                 for replica in [one for one in pool.busy.values() if pool.deadline(one.flights[0]) <= now]:
                     fault = Fault(f"it passed the time limit of {pool.spec.timeout:g} s for an item")
                     self.died(pool, replica, fault, hung=True)

@@ -90,7 +90,8 @@ class Flow:
 
     def deliver(self, pool: Pool, job: Job, result: Result, ticket: Ticket | None = None) -> None:
         """Act on a result. The caller then settles the job."""
-        if job.closed:
+        # The worker that gave a `Stop` will run nothing more in its scope, so it holds even if its input has failed.
+        if job.closed and not (result.stop and not job.scope.job.closed):
             # A stage with state finishes its last call after the run ends, and its saved state includes that call.
             if job is self.root.job and pool.spec.stateful and not pool.consumers and not result.stop:
                 self._emit(pool, job, result.outputs)

@@ -99,6 +99,9 @@ class Inbox:
         self.promised_items += sign
         self.promised_bytes += sign * item.size
 
+    def holds(self, scope: Scope) -> bool:
+        return any(one is scope for one, *_ in self.lanes) or any(one.job.scope is scope for *_, one in self._resting)
+
     def oldest(self) -> Lane:
         return min(self.lanes.values(), key=lambda lane: lane.items[0].serial)
 

@@ -61,23 +61,30 @@ def room(pool: Pool, wanted: int) -> int:
 
 def ripe_at(flow: Flow, pool: Pool, lane: Lane) -> float:
     """When a lane stops waiting for a fuller batch."""
-    if len(lane.items) < pool.place.members and _more_may_come(flow, pool):
+    if len(lane.items) < pool.place.members and _more_may_come(flow, pool, lane.scope):
         return math.inf
     if not pool.spec.wait or len(lane.items) >= min(batch_limit(pool), pool.inbox.most_items):
         return -math.inf
-    return lane.items[0].arrived + pool.spec.wait if _more_may_come(flow, pool) else -math.inf
+    return lane.items[0].arrived + pool.spec.wait if _more_may_come(flow, pool, lane.scope) else -math.inf
 
 
-def _more_may_come(flow: Flow, pool: Pool) -> bool:
+def _more_may_come(flow: Flow, pool: Pool, scope: Scope) -> bool:
+    """Whether an item of a scope could arrive without this stage first taking any."""
     if not pool.inbox.room(1):
         return False
     for name in pool.spec.after:
         producer = flow.pools.get(name)
         if producer is None:
-            coming = flow.wants_input()
+            coming = scope is flow.root and flow.wants_input()
+        elif any(flight.scope is scope for one in producer.busy.values() for flight in one.flights):
+            coming = True
+        elif not room(producer, batch_limit(producer)):
+            coming = False
+        elif producer.spec.source:
+            tap = scope.taps[name]
+            coming = any(tap.ahead[number] <= _lag(producer) for number in tap.flowing)
         else:
-            has_work = _may_call(flow, producer) or producer.inbox.items or _more_may_come(flow, producer)
-            coming = bool(producer.busy or (has_work and room(producer, batch_limit(producer))))
+            coming = producer.inbox.holds(scope) or _more_may_come(flow, producer, scope)
         if coming:
             return True
     return False
@@ -85,11 +92,6 @@ def _more_may_come(flow: Flow, pool: Pool) -> bool:
 
 def _lag(pool: Pool) -> float:
     return math.inf if pool.bound is None or pool.bound.lag is None else pool.bound.lag
-
-
-def _may_call(flow: Flow, pool: Pool) -> bool:
-    taps = [scope.taps[pool.name] for scope in flow.scopes.values()] if pool.spec.source else []
-    return any(tap.ahead[number] <= _lag(pool) for tap in taps for number in tap.flowing)
 
 
 def _choose(pool: Pool, lanes: list[Lane], replicas: Replicas) -> tuple[Replica, Lane] | None:

@@ -65,6 +65,8 @@ class Pool:
         self.bound = next((one for one in bounded if self.name in one.readers), None)
         self.paces = next((one for one in bounded if self.name in one.publishers), None)
         self.lock_step = self.paces is not None and self.paces.lag == 0
+        # Nothing can end an inline call, and it may wait for another stage's.
+        self.timeout = None if plan.serial and not spec.local else spec.timeout
         self.keeps_order = self.lock_step or spec.stateful or spec.gang
         self.join = join.name if (join := graph.join_of(self.name)) else None
         self.consumers: list[Pool] = []
@@ -113,13 +115,13 @@ class Pool:
         (self.busy if replica.flights else self.idle)[replica.id.number] = replica
         if len(replica.flights) == 1:
             self.unqueued[replica.id.number] = replica
-        if replica.flights and self.spec.timeout:
+        if replica.flights and self.timeout:
             self.next_deadline = min(self.next_deadline, self.deadline(replica.flights[0]))
 
     def deadline(self, flight: Flight) -> float:
         # An automatic batch is meant to last a moment, so one item's limit is ample for all of it.
         items = 1 if self.spec.batch == "auto" else max(1, math.ceil(len(flight.items) / self.place.members))
-        return flight.began + items * (self.spec.timeout or math.inf)
+        return math.inf if flight.save_only or not self.timeout else flight.began + items * self.timeout
 
     def is_smallest(self, flight: Flight) -> bool:
         """Its items cannot be tried apart."""

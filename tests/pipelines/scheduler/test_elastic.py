@@ -92,3 +92,37 @@ def test_the_autoscaler_is_asked_for_gpus_when_they_are_the_bottleneck():
 
 def test_the_autoscaler_is_not_asked_for_nodes_that_would_come_too_late():
     assert wanted(line("cpu"), range(200), cpus=4, seconds=costs(cpu=0.2)) == (4, 0)
+
+
+def test_a_stage_that_has_nothing_to_do_with_it_does_not_hold_an_elastic_stage_back():
+    pipeline = line("work").source(lambda batch, call: m.Result(done=True), "once")
+    simulation = Simulation(pipeline, range(500), cpus=2, nodes=1, seconds=costs(work=1, once=1))
+    simulation.at(5, lambda: simulation.resize(cpus=32))
+    assert simulation.run().now < 22
+
+
+def test_a_resize_leaves_local_stages_alone_and_every_stage_one_replica():
+    pipeline = line("here", local=True).stage(same, "there", replicas=lambda machine: machine.cpus // 4)
+    simulation = Simulation(pipeline, range(3), cpus=400, nodes=1, seconds=costs(here=5, there=1))
+    simulation.at(1, lambda: simulation.resize(cpus=3))
+    assert (simulation.run().values(), alive(simulation, "here", 2), alive(simulation, "there", 2)) == ([0, 1, 2], 3, 1)
+
+
+def test_what_a_late_replica_publishes_as_it_starts_does_not_replace_what_was_learnt():
+    def learn(value, call):
+        call.event.published = [m.Published("w", m.Parcel("learnt"))]
+        return same(value, call)
+
+    pipeline = Pipeline("p").stage(learn, replicas=2).feedback("w", "learn", "learn")
+    simulation = Simulation(pipeline, range(50), startup=0.1)
+    simulation.at(0.2, lambda: simulation.kill(m.ReplicaId("learn", 1, 0)))
+    handle = simulation.scheduler.handle
+
+    def with_first_value(now, event):
+        if isinstance(event, m.Ready):
+            event.published = [m.Published("w", m.Parcel("initial"))]
+        handle(now, event)
+
+    simulation.scheduler.handle = with_first_value
+    sent = [call.feedback["w"] for call in simulation.run().calls_of("learn") if call.feedback]
+    assert {version for version, value in sent if value == "initial"} == {1}

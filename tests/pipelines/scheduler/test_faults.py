@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from hybrid.pipelines import Pipeline, Queue
+from hybrid.pipelines import INPUT, Pipeline, Queue
 from hybrid.pipelines.scheduler import messages as m
 from hybrid.pipelines.scheduler.faults import HOPELESS
 from tests.pipelines.scheduler.simulation import Counting, Raise, Simulation, costs, give, same
@@ -129,3 +129,22 @@ def test_large_items_pass_one_at_a_time_while_memory_is_short():
     simulation = large_items()
     simulation.scheduler.handle(0, m.ShortOfMemory())
     assert (simulation.run().fullest["b"], len(simulation.values())) == (1, 60)
+
+
+def test_a_source_gets_its_items_again_after_it_has_raised():
+    flaky = {3}
+
+    def relay(batch, call):
+        if flaky & set(batch):
+            flaky.clear()
+            raise Raise
+        return give(call, *batch) if batch else m.Result(done=True)
+
+    assert Simulation(Pipeline("p").source(relay, after=INPUT), range(6)).run().values() == list(range(6))
+
+
+def test_a_call_that_waits_for_a_lost_node_is_not_hung():
+    pipeline = Pipeline("p").stage(same, timeout=5, retries=0)
+    simulation = Simulation(pipeline, [0], nodes=1, seconds=lambda call: 30)
+    simulation.at(2, lambda: simulation.resize(cpus=1))
+    assert simulation.run().values() == [0]
