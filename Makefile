@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test test-all lint
+# Public instances, structures and robots: docs/benchmarks.md gives the layout.
+DATA ?= $(HYBRID_TEST_DATA)
+BENCHMARKS := engine elastic chaos plan sat rl fold draft
+COLABFOLD := .venv/colabfold
+
+.PHONY: demo test test-all lint bench data $(BENCHMARKS:%=bench-%)
+# Timed runs must have the machine to themselves.
+.NOTPARALLEL:
 
 demo: .venv/all.installed
 	rm -rf $(DEMO)
@@ -23,6 +30,38 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: data $(BENCHMARKS:%=bench-%)
+
+bench-engine bench-elastic bench-chaos: bench-%: .venv/bench.installed
+	$(BIN)/python benchmarks/$*.py
+
+bench-plan: data .venv/bench.installed
+	$(BIN)/python benchmarks/plan.py --data "$(DATA)/fold"
+
+bench-sat: data .venv/bench.installed
+	$(BIN)/python benchmarks/sat.py "$(DATA)/sat"
+	$(BIN)/python benchmarks/sat.py "$(DATA)/sat" --suite ablation \
+		--only 'f2000|g125.17|unif-k7|uuf250-01|vmpc|manol|k3-v2000.*s1|k5-v500.*s1|planted.*s1'
+	PJRT_NPROC=1 $(BIN)/python benchmarks/sat_kernels.py
+
+bench-rl: data .venv/bench.installed
+	$(BIN)/python benchmarks/rl.py envs training overlap precision step sac walking learning --robots "$(DATA)/robots"
+
+bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
+	$(BIN)/python benchmarks/fold.py runs/bench-fold --colabfold $(COLABFOLD)/bin/colabfold_batch \
+		--data "$(DATA)/fold" --proteins 72
+
+bench-draft: data .venv/bench.installed
+	$(BIN)/python benchmarks/draft.py "$(DATA)/fold" --db "$(DATA)/fold/databases/pfam_homologs.fasta.gz"
+
+data:
+	@test -d "$(DATA)" || { echo "this needs DATA=FOLDER: see docs/benchmarks.md" >&2; exit 2; }
+
+# The peer has an environment of its own.
+$(COLABFOLD)/bin/colabfold_batch: | $(BIN)/python
+	$(PYTHON) -m venv $(COLABFOLD)
+	$(COLABFOLD)/bin/pip install --quiet "colabfold[alphafold-minus-jax]==1.6.3" jax==0.10.2
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hybrid needs Python 3.11 or later: make PYTHON=python3.11")'
