@@ -36,3 +36,29 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+def _guessing_game(fault=lambda: None):
+    class Guess(Task):
+        """Act as the observation says. The class is local, as one in a notebook would be."""
+
+        episode_steps = 1
+        actions = ActionSpace.between([-2], [2])
+
+        def reset(self, ids):
+            self.wanted = self.rng.uniform(-1, 1, (self.count, 1))
+
+        def step(self, action):
+            if self.count > 3:
+                fault()
+            return -np.square(action - self.wanted)[:, 0], np.ones(self.count, bool)
+
+        def observe(self):
+            return self.wanted
+
+    return Guess
+
+
+@pytest.fixture
+def guessing_game():
+    return _guessing_game

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from hybrid.rl import ActionSpace, Task, pipeline, train
+from hybrid.rl import pipeline, train
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.stages import Learn
 
@@ -24,25 +24,6 @@ OPTIONS = {
 }
 # An odd number of environments gives the learners shares of different sizes.
 COMMON = {"envs": 33, "horizon": 8, "hidden": "16", "quiet": True, "gpus": 0}
-
-
-def guessing_game():
-    class Guess(Task):
-        """Act as the observation says."""
-
-        episode_steps = 1
-        actions = ActionSpace.between([-2], [2])
-
-        def reset(self, ids):
-            self.wanted = self.rng.uniform(-1, 1, (self.count, 1))
-
-        def step(self, action):
-            return -np.square(action - self.wanted)[:, 0], np.ones(self.count, bool)
-
-        def observe(self):
-            return self.wanted
-
-    return Guess
 
 
 @dataclass
@@ -98,7 +79,7 @@ def assert_sound_curve(result):
     "algo",
     ["ppo", pytest.param("appo", marks=pytest.mark.long), pytest.param("fastsac", marks=pytest.mark.long), "flashsac"],
 )
-def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, witness, tmp_path):
+def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, witness, tmp_path, guessing_game):
     def spoil(stage):
         weight = next(stage.learner.modules.parameters())
         if stage.context.replica == 1 and stage.learner.updates == 4:
@@ -117,16 +98,22 @@ def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, w
     state = read_checkpoint(result.folder).learner
     assert state["modules/returns.count" if "sac" in algo else "modules/normaliser.count"] == result.steps
 
+    alone = COMMON | OPTIONS[algo] | {"steps": result.steps + 1, "executor": "inline"}
+    assert_learnt(resumed := train(guessing_game(), algo=algo, out=result.folder, **alone))
+    assert len(resumed.metrics) == len(result.metrics) + 1
+
 
 @pytest.mark.parametrize(
     ("algo", "learners", "checkpoint_every"),
     [
         pytest.param("ppo", 1, 1000, id="before the first periodic checkpoint"),
-        pytest.param("fastsac", 1, 0.1, id="with replay"),
+        pytest.param("fastsac", 1, 0.1, id="with replay", marks=pytest.mark.long),
         pytest.param("appo", 2, 0.1, id="in a gang", marks=pytest.mark.long),
     ],
 )
-def test_killed_learner_restarts_from_its_checkpoint(algo, learners, checkpoint_every, witness, tmp_path):
+def test_killed_learner_restarts_from_its_checkpoint(
+    algo, learners, checkpoint_every, witness, tmp_path, guessing_game
+):
     def die(stage):
         if stage.learner.updates == 15 and stage.context.replica == learners - 1 and not stage.context.restarts:
             os.kill(os.getpid(), signal.SIGKILL)

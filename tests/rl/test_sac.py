@@ -223,6 +223,13 @@ def test_gradient_steps_follow_the_ratio_once_warm_up_is_over(ratio, steps):
     assert loop.learner.state()["adam/actor.head.bias/step"] == steps[-1] // 4
 
 
+@pytest.mark.parametrize(("rate", "momentum"), [(1e-4, 0.01), (3e-4, 0.01), (3e-3, 0.1), (0.1, 0.2)])
+def test_batch_statistics_keep_up_with_the_learning_rate(rate, momentum):
+    learner = Loop(FlashSAC, learning_rate=rate).learner
+    learner.actor(torch.ones(4, 11), True)
+    assert learner.actor.trunk.input_norm.mean.tolist() == pytest.approx([momentum] * 11)
+
+
 def test_learning_rate_falls_to_half_along_a_cosine():
     rates = [row["learning_rate"] for row in Loop(FlashSAC, anneal_steps=96, learning_rate=8e-4).train(4)]
     assert rates == pytest.approx([7e-4, 5e-4, 4e-4, 4e-4])

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hybrid.cli.main import main
 from hybrid.errors import HybridError, UsageError
-from hybrid.rl import ActionSpace, Task, evaluate, train
+from hybrid.rl import evaluate, train
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.metrics import COLUMNS
 
@@ -153,29 +153,8 @@ def test_time_limit_and_target_return_end_a_run(tmp_path):
     assert max(returns[:-1]) < 25 <= returns[-1]
 
 
-def guessing_game(fault=lambda: None):
-    class Guess(Task):
-        """Act as the observation says. The class is local, as one in a notebook would be."""
-
-        episode_steps = 1
-        actions = ActionSpace.between([-2], [2])
-
-        def reset(self, ids):
-            self.wanted = self.rng.uniform(-1, 1, (self.count, 1))
-
-        def step(self, action):
-            if self.count > 3:
-                fault()
-            return -np.square(action - self.wanted)[:, 0], np.ones(self.count, bool)
-
-        def observe(self):
-            return self.wanted
-
-    return Guess
-
-
 @pytest.mark.parametrize("algo", ["ppo", "fastsac"])
-def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path, algo):
+def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path, algo, guessing_game):
     def fault():
         raise ZeroDivisionError("the reward divides by the distance")
 
@@ -183,7 +162,7 @@ def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path, algo):
         train(guessing_game(fault), algo=algo, out=tmp_path, **INLINE)
 
 
-def test_collector_that_dies_is_replaced_and_learning_goes_on(tmp_path, ray_cluster):
+def test_collector_that_dies_is_replaced_and_learning_goes_on(tmp_path, ray_cluster, guessing_game):
     def fault():
         if (tmp_path / "run" / "metrics.csv").exists() and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()

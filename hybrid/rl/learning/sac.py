@@ -141,7 +141,8 @@ class SAC(Learner):
         self.objectives = [torch.compile(loss) for loss in losses] if on else losses
 
     def rehearse(self) -> Tensor:
-        batch = self.prepare(self.replay.split(torch.rand(self.batch_size, self.replay.width, device=self.device)))
+        rows = torch.rand(self.batch_size, self.replay.width, device=self.device)
+        batch = self._scaled(self.replay.split(rows), rows.new_ones(()))
         noise = torch.randn(self.batch_size, self.action_size, device=self.device)
         return self.objectives[0](batch, noise)[0] + self.objectives[1](batch, noise)[0]
 
@@ -163,11 +164,11 @@ class SAC(Learner):
         batches = self.replay.batches(count, self.batch_size, sampler)
         logs: tuple[list[Tensor], list[Tensor]] = [], []
         for batch in islice(batches, 1):
-            self._step(batch._replace(reward=batch.reward / scale), noise, logs)
+            self._step(self._scaled(batch, scale), noise, logs)
         # Only now, so that the device has a step to work on during the upload.
         self.replay.add(rows)
         for batch in batches:
-            self._step(batch._replace(reward=batch.reward / scale), noise, logs)
+            self._step(self._scaled(batch, scale), noise, logs)
         self.updates += 1
 
         (value_loss, q, critic_skips), (policy_loss, entropy, actor_skips) = map(_summarise, logs)
@@ -205,8 +206,10 @@ class SAC(Learner):
                 group["lr"] = rate
         return rate
 
+    def _scaled(self, batch: Transitions, reward_scale: Tensor) -> Transitions:
+        return self.prepare(batch._replace(reward=batch.reward / reward_scale))
+
     def _step(self, batch: Transitions, generator: torch.Generator, logs: tuple[list[Tensor], list[Tensor]]) -> None:
-        batch = self.prepare(batch)
         self.gradient_steps += 1
         for turn in range(2 if self.gradient_steps % self.settings.actor_every == 0 else 1):
             noise = torch.randn(self.batch_size, self.action_size, generator=generator, device=self.device)
@@ -220,7 +223,7 @@ class SAC(Learner):
         gradients = torch.autograd.grad(loss, parameters)
         self.team.average([*gradients, figures])
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+            parameter.grad = gradient.contiguous()  # A fused optimiser takes the layout on trust.
         spoilt = ~torch.stack(torch._foreach_norm(gradients)).sum().isfinite()
         # A fused optimiser reads this flag on the device, so the host need not wait for it. Apple's is not known to.
         optimiser.found_inf = spoilt.float()  # type: ignore[attr-defined]
