@@ -1,11 +1,13 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import contextlib
+import io
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from hybrid.errors import HybridError
 
@@ -25,13 +27,14 @@ def as_bytes(data: bytes | str) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 
-def write_atomically(path: Path, data: bytes | str) -> None:
+def write_atomically(path: Path, data: bytes | str | IO[bytes]) -> None:
+    """An open file is copied a block at a time, since a proof may be larger than memory."""
     partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(as_bytes(data))
+                shutil.copyfileobj(io.BytesIO(as_bytes(data)) if isinstance(data, bytes | str) else data, file)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -120,6 +120,22 @@ class RunFolder:
         self.close()
 
 
+def pipeline_of(folder: Path) -> str:
+    try:
+        marker = json.loads((folder / _MARKER).read_bytes())
+        version, pipeline = int(marker["format_version"]), str(marker["pipeline"])
+    except (FileNotFoundError, NotADirectoryError):
+        cause = "it has no run.json" if folder.is_dir() else "no such folder"
+        raise UsageError(f"{folder}: {cause}; name the --out folder of a run") from None
+    except OSError as error:
+        raise UsageError(f"{folder}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(f"{folder}: its run.json is not a run's; name the --out folder of a run") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{folder}: it has format {version}, from a later release; upgrade hybrid")
+    return pipeline
+
+
 def check_run_folder(path: Path) -> None:
     """Refuse a path that exists and is not a folder that some pipeline could open now."""
     if not path.is_dir():

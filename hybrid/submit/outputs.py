@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import os
-import shutil
 import tarfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ from typing import IO, Any
 
 from hybrid.errors import HybridError
 from hybrid.runs.content import file_digest
-from hybrid.runs.files import PARTIAL_PREFIX
+from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
 from hybrid.runs.folder import RunFolder
 from hybrid.submit.lines import Stream
 from hybrid.submit.order import FetchOrder, history
@@ -98,7 +97,8 @@ def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[
             if source == OUT:
                 run["/".join(parts)] = content
             elif any(Path("/", *parts).is_relative_to(one) for one in others):
-                written.append(_write(Path("/", *parts), content))
+                written.append(Path("/", *parts))
+                write_atomically(written[-1], content)
         if out and "run.json" in run:
             _update(out, run)
     return written
@@ -110,24 +110,10 @@ def _update(out: Path, files: dict[str, IO[bytes]]) -> None:
         raise HybridError(f"{out} holds work that the head node's copy lacks, and is left as it is; move it away")
     with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]):
         for name in sorted(files.keys() - {".lock"}, key=writing_order):
-            _write(out / name, files[name])
+            write_atomically(out / name, files[name])
 
 
 def _peek(file: IO[bytes]) -> bytes:
     data = file.read()
     file.seek(0)
     return data
-
-
-def _write(path: Path, content: IO[bytes]) -> Path:
-    """Atomically, and a block at a time, since a proof may be larger than memory."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            shutil.copyfileobj(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hybrid.errors import UsageError
 from hybrid.pipelines.planning.service import Sample, Service
+from hybrid.runs.folder import pipeline_of
 from hybrid.runs.history import Event, find_runs, read_events
-from hybrid.runs.report.writing import pipeline_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
-from hybrid.errors import UsageError
 from hybrid.runs.files import write_atomically
-from hybrid.runs.folder import FORMAT_VERSION
+from hybrid.runs.folder import pipeline_of
 from hybrid.runs.history import Entry, History, find_runs, read_history
 from hybrid.runs.report.page import Section, Subject, page
 
@@ -19,22 +17,6 @@ from hybrid.runs.report.page import Section, Subject, page
 _QUICK_LOG_BYTES = 100_000_000
 # A live run logs every second, unless an inline stage or the reading of an input holds it up.
 _SILENCE_SECONDS = 60
-
-
-def pipeline_of(folder: Path) -> str:
-    try:
-        marker = json.loads((folder / "run.json").read_bytes())
-        version, pipeline = int(marker["format_version"]), str(marker["pipeline"])
-    except (FileNotFoundError, NotADirectoryError):
-        cause = "it has no run.json" if folder.is_dir() else "no such folder"
-        raise UsageError(f"{folder}: {cause}; name the --out folder of a run") from None
-    except OSError as error:
-        raise UsageError(f"{folder}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError):
-        raise UsageError(f"{folder}: its run.json is not a run's; name the --out folder of a run") from None
-    if version > FORMAT_VERSION:
-        raise UsageError(f"{folder}: it has format {version}, from a later release; upgrade hybrid")
-    return pipeline
 
 
 @dataclasses.dataclass(frozen=True)
