@@ -17,7 +17,7 @@ _COPIES_OF_A_ROLLOUT = 8
 # The buffer or its copy from the device, the checkpoint, and that on its way to the driver.
 _COPIES_OF_REPLAY = 4
 _CHECKPOINT_SECONDS = 30.0
-# A checkpoint holds up the learner for about a second per 400 MB, so at this rate they cost it 1%.
+# A checkpoint holds up the learner for a second or two per 400 MB, so at this rate they cost it 1 to 2%.
 _CHECKPOINT_BYTES_PER_SECOND = 4e6
 
 
