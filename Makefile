@@ -50,7 +50,7 @@ bench-rl: data .venv/bench.installed
 
 bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
 	$(BIN)/python benchmarks/fold.py runs/bench-fold --colabfold $(COLABFOLD)/bin/colabfold_batch \
-		--data "$(DATA)/fold" --proteins 72
+		--data "$(DATA)/fold" --sample 4 --proteins 72
 
 bench-draft: data .venv/bench.installed
 	$(BIN)/python benchmarks/draft.py "$(DATA)/fold" --db "$(DATA)/fold/databases/pfam_homologs.fasta.gz"
