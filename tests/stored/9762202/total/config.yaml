@@ -1,0 +1,9 @@
+out: total
+seed: 0
+cpus: null
+gpus: 0
+address: null
+executor: inline
+item_timeout: null
+quiet: true
+count: 4
