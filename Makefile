@@ -6,12 +6,18 @@ DEMO := runs/demo
 DATA ?= $(HYBRID_TEST_DATA)
 BENCHMARKS := engine elastic chaos plan sat rl fold draft
 COLABFOLD := .venv/colabfold
+# XLA's compiler for NVIDIA's cards, which tests/gpu runs with no card. It is kept where no other JAX finds it.
+XLA_CUDA := .venv/xla-cuda
+# The far end of the pins from constraints.txt. Current JAX needs Python 3.12.
+ENDS := .venv/ends
+ENDS_PYTHON ?= python3.12
 
-.PHONY: demo test test-all lint bench data $(BENCHMARKS:%=bench-%)
+.PHONY: demo test test-all test-ends lint bench data $(BENCHMARKS:%=bench-%)
 # Timed runs must have the machine to themselves.
 .NOTPARALLEL:
 
 demo: .venv/all.installed
+	extra=$$($(BIN)/python -m hybrid.cluster.gpus) && { test -z "$$extra" || $(MAKE) .venv/$$extra.installed; }
 	rm -rf $(DEMO)
 	$(BIN)/hybrid run sat examples/random-3sat.cnf --lanes gradient,guided --timeout 60 --exit-zero --out $(DEMO)/sat
 	$(BIN)/hybrid run rl InvertedPendulum-v5 --out $(DEMO)/rl
@@ -19,11 +25,14 @@ demo: .venv/all.installed
 	$(BIN)/hybrid run fold examples/fold/proteins.fasta --db examples/fold/synthetic_database.fasta --out $(DEMO)/fold
 	$(BIN)/hybrid run examples/primes.py:primes --out $(DEMO)/primes
 
-test: .venv/dev.installed
+test: .venv/dev.installed $(XLA_CUDA).installed
 	$(BIN)/pytest
 
-test-all: .venv/dev.installed
+test-all: .venv/dev.installed $(XLA_CUDA).installed
 	$(BIN)/pytest -m ""
+
+test-ends: $(ENDS).installed
+	$(ENDS)/bin/pytest tests/fold tests/rl tests/sat tests/stored tests/gpu
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -57,6 +66,18 @@ bench-draft: data .venv/bench.installed
 
 data:
 	@test -d "$(DATA)" || { echo "this needs DATA=FOLDER: see docs/benchmarks.md" >&2; exit 2; }
+
+$(XLA_CUDA).installed: constraints.txt | $(BIN)/python
+	rm -rf $(XLA_CUDA)
+	test "$$(uname -s)" != Linux || $(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps \
+		--target $(XLA_CUDA) jax-cuda13-pjrt jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+	touch $@
+
+$(ENDS).installed: pyproject.toml | $(BIN)/python
+	$(ENDS_PYTHON) -m venv $(ENDS)
+	$(ENDS)/bin/pip install --quiet --upgrade --editable ".[all]" jax "torch==2.11.*" "openmm==8.3.*" \
+		dratify hypothesis pytest pytest-timeout tmtools transformers
+	touch $@
 
 # The peer has an environment of its own.
 $(COLABFOLD)/bin/colabfold_batch: | $(BIN)/python

@@ -25,6 +25,13 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 # `ray stop` would end those too.
 trap 'kill $(jobs -p) 2> /dev/null || true; wait' EXIT
 
+# Ray refuses to start with only the first of these, which Slurm sets. HIP counts within those GPUs.
+if [ -n "${ROCR_VISIBLE_DEVICES:-}" ] && [ -z "${HIP_VISIBLE_DEVICES:-}" ]; then
+    IFS=, read -ra cards <<< "$ROCR_VISIBLE_DEVICES"
+    HIP_VISIBLE_DEVICES=$(seq -s, 0 $((${#cards[@]} - 1)))
+    export HIP_VISIBLE_DEVICES
+fi
+
 step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL)
 node=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 --disable-usage-stats)
 

@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 from hybrid.cli.flags import parse
 from hybrid.cluster.frameworks import cache_folder, install_command
+from hybrid.cluster.gpus import how_to_enable
 from hybrid.cluster.machine import local_machine
 from hybrid.cluster.probes import Sight, look
 from hybrid.errors import UsageError
@@ -161,8 +162,8 @@ def _library(library: str, sight: Sight, gpus: int) -> Finding:
     if gpus and not sight.devices:
         fixes = {
             "ray": f"start the Ray of a cluster with --num-gpus {gpus}; a private one is told",
-            "jax": f"run {install_command('cuda')}, or pass --gpus 0",
-            "torch": "install torch's build for this GPU (https://pytorch.org/get-started), or pass --gpus 0",
+            "jax": f"{how_to_enable('JAX')}, or pass --gpus 0",
+            "torch": f"{how_to_enable('torch')}, or pass --gpus 0",
         }
         return Finding("absent" if library == "ray" else "problem", name, text, fixes[library])
     return Finding("ok", name, text)

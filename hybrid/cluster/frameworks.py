@@ -1,11 +1,15 @@
 """Making numerical libraries use the threads and the device that a stage was given."""
 
+import contextlib
+import importlib.metadata
 import importlib.util
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from hybrid.cluster.gpus import how_to_enable
 from hybrid.errors import UsageError
 
 _THREAD_VARIABLES = (
@@ -16,6 +20,8 @@ _THREAD_VARIABLES = (
     "NUMBA_NUM_THREADS",
     "PJRT_NPROC",  # XLA's CPU pool obeys this, and none of the others.
 )
+# Each process's CUDA context takes some besides.
+_USABLE_MEMORY = 0.9
 
 
 def worker_environment(threads: int, gpus: float) -> dict[str, str]:
@@ -24,10 +30,21 @@ def worker_environment(threads: int, gpus: float) -> dict[str, str]:
     if gpus == 0:
         # Ray leaves GPUs visible to an actor that asked for none.
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    elif gpus < 1:
-        # JAX would take 75% of a GPU that others share.
-        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return environment
+
+
+def cap_gpu_memory(share: float) -> None:
+    """Keep a worker to its `share` of a GPU that others have the rest of. It must have imported no framework yet."""
+    from packaging.version import Version
+
+    fraction = _USABLE_MEMORY * share
+    os.environ.update(_jax_memory(fraction))
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        # An older torch refuses an option that it does not know.
+        if Version(importlib.metadata.version("torch")) >= Version("2.11"):
+            name = "PYTORCH_CUDA_ALLOC_CONF"
+            given = os.environ.get(name) or os.environ.get("PYTORCH_ALLOC_CONF")
+            os.environ[name] = ",".join(filter(None, [f"per_process_memory_fraction:{fraction:.4g}", given]))
 
 
 def cache_folder(name: str) -> Path:
@@ -47,11 +64,13 @@ def require_extra(extra: str, *modules: str) -> None:
             raise UsageError(f"{module} is not installed: run {install_command(extra)}")
 
 
-def prepare_jax(device: str, warn: Callable[[str], None] = warnings.warn) -> str:
+def prepare_jax(device: str, warn: Callable[[str], None] = warnings.warn, unified_memory: bool = False) -> str:
     """Keep compiled programs between runs, and make sure that JAX computes on `device` ("cpu" or "gpu").
 
     Returns the device. It differs only on a node whose owner has told JAX to keep to the CPU.
     """
+    if unified_memory:
+        _unify_memory()
     import jax
 
     configure = jax.config.update
@@ -66,5 +85,19 @@ def prepare_jax(device: str, warn: Callable[[str], None] = warnings.warn) -> str
         warn("JAX_PLATFORMS=cpu is set on a GPU's node, so a stage holds that GPU but computes on CPU cores")
         return "cpu"
     elif jax.default_backend() == "cpu":
-        raise UsageError(f"JAX cannot use the GPU: run {install_command('cuda')}, or pass --gpus 0 to use CPUs")
+        raise UsageError(f"JAX cannot use the GPU: {how_to_enable('JAX')}, or pass --gpus 0 to use CPUs")
     return device
+
+
+def _unify_memory() -> None:
+    """Let JAX take four times the card's memory, as ColabFold does, but only as it needs it."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge and bridge.backends_are_initialized() and not os.environ.get("TF_FORCE_UNIFIED_MEMORY"):
+        raise UsageError("--unified-memory: JAX has already started in this process; leave out --executor inline")
+    os.environ.update(_jax_memory(4.0), TF_FORCE_UNIFIED_MEMORY="true")
+
+
+def _jax_memory(fraction: float) -> dict[str, str]:
+    # JAX refuses to start if the limit is set under both of its names.
+    limit = {"XLA_CLIENT_MEM_FRACTION": f"{fraction:.4g}", "XLA_PYTHON_CLIENT_MEM_FRACTION": ""}
+    return limit | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

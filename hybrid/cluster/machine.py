@@ -3,11 +3,10 @@
 import contextlib
 import math
 import os
-import shutil
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hybrid.cluster.gpus import count_gpus
 from hybrid.errors import UsageError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -57,7 +56,7 @@ class Machine:
 def local_machine(cpus: int | None = None, gpus: int | None = None) -> Machine:
     """This computer, within its container's limits. A count that is given is taken on trust."""
     cpus, memory = cpus or _cores(), _memory()
-    return Machine(cpus, (Node(_gpus() if gpus is None else gpus, memory, cpus, int(_STORE_SHARE * memory)),))
+    return Machine(cpus, (Node(count_gpus() if gpus is None else gpus, memory, cpus, int(_STORE_SHARE * memory)),))
 
 
 def _numbers(*names: str) -> list[int]:
@@ -97,31 +96,3 @@ def is_short_of_memory() -> bool:
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
-
-
-def _gpus() -> int:
-    """NVIDIA and AMD GPUs, found without loading a framework. Other makes need `--gpus`."""
-    if shutil.which("nvidia-smi"):
-        return _visible("CUDA_VISIBLE_DEVICES", _nvidia_gpus())
-    if Path("/dev/kfd").exists():
-        return _visible("HIP_VISIBLE_DEVICES", _amd_gpus())
-    return 0
-
-
-def _nvidia_gpus() -> int:
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"nvidia-smi does not answer ({error}); pass --gpus N, or --gpus 0 for CPUs alone") from None
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
-
-
-def _amd_gpus() -> int:
-    # The kernel lists CPUs here too, with an id of 0.
-    return sum(path.read_text().strip() != "0" for path in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/gpu_id"))
-
-
-def _visible(variable: str, present: int) -> int:
-    if variable not in os.environ:
-        return present
-    return min(present, sum(name.strip() not in ("", "-1", "NoDevFiles") for name in os.environ[variable].split(",")))

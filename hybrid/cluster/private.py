@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hybrid.cluster.gpus import ray_variables
 from hybrid.cluster.lifetime import python_command
 from hybrid.cluster.machine import Machine, local_machine
 from hybrid.errors import HybridError
@@ -51,6 +52,7 @@ class PrivateRay:
         parent = tempfile.gettempdir()
         self._folder = Path(tempfile.mkdtemp(prefix="hy-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
         self._auth = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._variables = self._auth | ray_variables(machine.gpus)
         self._connecting = threading.Lock()
         self._closed = False
         self._undo = contextlib.ExitStack()
@@ -63,7 +65,7 @@ class PrivateRay:
                 stdout=log,
                 stderr=log,
                 pass_fds=[write],
-                env=os.environ | _ENVIRONMENT | _SILENT | self._auth,
+                env=os.environ | _ENVIRONMENT | _SILENT | self._variables,
                 process_group=0,  # Ctrl-C is for the driver alone.
             )
         os.close(write)
@@ -81,7 +83,7 @@ class PrivateRay:
                 log = (self._folder / "boot.log").read_text(errors="replace")
                 raise HybridError("Ray did not start:\n" + "\n".join(log.splitlines()[-12:]))
             self._undo.enter_context(driver_flags(ENABLE_RAY_CLUSTER=False))
-            self._undo.enter_context(_driver_settings(self._auth))
+            self._undo.enter_context(_driver_settings(self._variables))
             self._undo.callback(ray.shutdown)
             init_quietly(address, _temp_dir=str(self._folder))
 
@@ -129,7 +131,7 @@ def driver_flags(**more: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
+def _driver_settings(variables: dict[str, str]) -> Iterator[None]:
     """Point this process at the private Ray, and afterwards leave it able to use any other."""
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
@@ -137,7 +139,7 @@ def _driver_settings(auth: dict[str, str]) -> Iterator[None]:
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
 
-    wanted = auth | _SILENT
+    wanted = variables | _SILENT
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
     reread()

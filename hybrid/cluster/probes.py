@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import IO
 
+from hybrid.cluster.gpus import count_gpus, ray_variables
 from hybrid.cluster.lifetime import die_with_parent, python_command
 
 _ENVIRONMENT = {
@@ -80,6 +81,7 @@ def _ray() -> list[str]:
     """What a node would offer. Starting Ray to ask would take seconds, and a stock Ray contacts other hosts."""
     from ray._private.accelerators import get_accelerator_manager_for_resource
 
+    os.environ.update(ray_variables(count_gpus()))
     manager = get_accelerator_manager_for_resource("GPU")
     assert manager
     count, visible = manager.get_current_node_num_accelerators(), manager.get_current_process_visible_accelerator_ids()

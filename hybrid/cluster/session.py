@@ -21,6 +21,15 @@ _AUTOSCALER_PATIENCE = 1200.0
 _JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
+def _is_running() -> bool:
+    # An abandoned boot may still be importing Ray in its thread.
+    return hasattr(sys.modules.get("ray"), "is_initialized") and bool(sys.modules["ray"].is_initialized())
+
+
+def would_be_private(address: str | None) -> bool:
+    return not _is_running() and (address or os.environ.get("RAY_ADDRESS")) in (None, "", "local")
+
+
 class Session:
     """Knows its `machine` at once. A private Ray is not started until `boot`.
 
@@ -34,9 +43,7 @@ class Session:
         self.demand = Demand(cpus, gpus)
         named_by, address = "--address" if address else "RAY_ADDRESS", address or os.environ.get("RAY_ADDRESS")
         self._by_address = address not in (None, "", "local")
-        # An abandoned boot may still be importing Ray in its thread.
-        running = hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
-        self.is_private = not running and not self._by_address
+        running, self.is_private = _is_running(), would_be_private(address)
         if self.is_private:
             self.machine = local_machine(cpus, gpus)
             return

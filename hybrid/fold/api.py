@@ -27,6 +27,7 @@ from hybrid.fold.search.stages import Target
 from hybrid.fold.store import Slot, Store, files_id
 from hybrid.pipelines import Input, Outcome, Pipeline
 from hybrid.runs.config import build_config
+from hybrid.runs.devices import within_support
 from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
 
@@ -60,6 +61,7 @@ def run(config: FoldConfig) -> FoldResult:
     _require(config)
     queries = _read(config)
     shards = plan_shards(config.db)
+    config = config if config.search_only else within_support(config, "JAX")
     if config.executor == "inline":
         return _fold(config, queries, shards, None)
     # Batches and buckets depend on the GPUs, which are not known until a cluster is joined.
@@ -149,6 +151,8 @@ def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query], sessi
         return _Method(build_search(search))
     machine = session.machine if session else local_machine(config.cpus, config.gpus)
     on_gpu = bool(machine.gpus)
+    if config.unified_memory and not on_gpu:
+        raise UsageError("--unified-memory is for a GPU, and this run has none: leave it out")
     if config.is_alphafold:
         replicas = (machine.gpus or machine.cpus) if session else 1
         plan = Plan(config, queries, on_gpu, replicas)

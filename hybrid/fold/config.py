@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from hybrid.cluster.kernels import Kernels
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Settings
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
 from hybrid.runs.config import Positional, RunConfig
 from hybrid.runs.lasting import lasting
 
-_ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "relax")
+_ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory", "relax")
 _RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
 _MOST_ROWS = 16_384
 
@@ -51,6 +52,10 @@ class FoldConfig(RunConfig):
     """AlphaFold2: CLUSTERS:EXTRA, the alignment rows that it reads; by default 512:5120, or 508:2048 for a complex."""
     precision: Precision = "auto"
     """AlphaFold2: auto is bfloat16 on a GPU and float32 on a CPU."""
+    kernels: Kernels = "auto"
+    """tuned is fused kernels and stacks of short proteins. auto takes it where it helps, and agrees with plain."""
+    unified_memory: bool = False
+    """AlphaFold2: let a protein that is too long for the GPU spill into the host's memory. It can hang a shared GPU."""
     relax: bool = False
     """AlphaFold2: minimise the best model's energy with OpenMM."""
     plots: bool = True

@@ -1,19 +1,22 @@
 """The wiring of `fold`.
 
 scatter ─▶ search ─▶ align                                                            --search-only
-scatter ─▶ search ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finish                       draft
-scatter ─▶ search ─▶ align ─▶ featurize ═(by bucket)═▶ PREDICT ─▶ finish ─▶ relax     alphafold2
+scatter ─▶ search ─▶ featurize ═▶ CONTACTS ─▶ restrain ═▶ PREDICT ─▶ finish           draft
+scatter ─▶ search ─▶ align ─▶ featurize ═▶ PREDICT ─▶ finish ─▶ relax                 alphafold2
+
+═▶ is a queue by length bucket.
 """
 
 import itertools
 from pathlib import Path
+from typing import Any
 
 from hybrid.cluster.machine import Machine
 from hybrid.fold.alphafold import stages as alphafold
 from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.draft import stages as draft
-from hybrid.fold.draft.buckets import MAX_STACK, length_bucket
+from hybrid.fold.draft.buckets import MAX_STACK
 from hybrid.fold.draft.weights import REPOSITORIES
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.database import Shard
@@ -64,23 +67,29 @@ def build_draft(search: Pipeline, config: FoldConfig, checkpoint: Path, on_gpu: 
     # Loading holds the weights twice over; JAX and the longest protein's arrays take the rest.
     memory = 2 * checkpoint.stat().st_size + GIB
     # A GPU needs a stack of proteins to be busy. CPU replicas share the work best one protein at a time.
-    batch = MAX_STACK if on_gpu else 1
+    stacks = config.kernels == "tuned" or (on_gpu and config.kernels == "auto")
+    on_card: dict[str, Any] = {"gpus": 0.5, "replicas": "auto", "batch": MAX_STACK if stacks else 1, "queue": DEEP}
     # A worker on another node downloads a size for itself, and has another working directory.
     needs = [] if config.esm in REPOSITORIES else [checkpoint.absolute()]
-    predict = draft.Predict(str(needs[0].parent) if needs else config.esm)
+    contacts = draft.Contacts(str(needs[0].parent) if needs else config.esm, config.kernels)
     return (
         search.stage(draft.Featurize(), replicas="auto", join="scatter", queue=DEEP)
-        .stage(predict, gpus=1, replicas="auto", memory=memory, needs=needs, key=_draft_bucket, batch=batch)
-        .stage(draft.Finish())
+        .stage(contacts, memory=memory, needs=needs, key=draft.Features.bucket, **on_card)
+        .stage(draft.Restrain(), replicas="auto")
+        .stage(draft.Predict(config.kernels), memory=GIB // 2, key=draft.Restrained.bucket, **on_card)
+        .stage(draft.Finish(), replicas="auto")
     )
 
 
 def build_alphafold(search: Pipeline, config: FoldConfig, plan: Plan) -> Pipeline:
-    memory, search_memory = plan.parameter_bytes + 2 * GIB, _search_memory(config)
+    # The alignment is held as text too, and a complex's in 32 bits for a while.
+    memory, featurize_memory = plan.parameter_bytes + 2 * GIB, GIB // 4 + 6 * plan.feature_bytes
+    reserved, deep = _search_memory(config) + featurize_memory, Queue(bytes=max(GIB, 2 * plan.feature_bytes))
+    predict = alphafold.Predict(plan.weights, config.settings(False), config.kernels, plan.stack, config.unified_memory)
 
     def replicas(machine: Machine) -> int:
         """One for each GPU. On CPUs, replicas scale better than threads, until the jobs or the memory run out."""
-        fitting = sum(max(node.memory - search_memory, 0) // memory for node in machine.nodes)
+        fitting = sum(max(node.memory - reserved, 0) // memory for node in machine.nodes)
         return max(1, min(plan.jobs, fitting, machine.gpus or machine.cpus))
 
     def threads(machine: Machine) -> int:
@@ -88,17 +97,17 @@ def build_alphafold(search: Pipeline, config: FoldConfig, plan: Plan) -> Pipelin
 
     pipeline = (
         search.stage(alphafold.Assign(), name="align", replicas="auto", join="scatter", queue=DEEP)
-        .stage(alphafold.Featurize(), replicas="auto", queue=DEEP)
+        .stage(alphafold.Featurize(), replicas="auto", memory=featurize_memory, queue=deep)
         .stage(
-            alphafold.Predict(plan.weights),
+            predict,
             gpus=1,
             cpus=threads,
             replicas=replicas,
             memory=memory,
             needs=plan.parameter_files,
             key=alphafold.Featurized.shape,
-            batch=1,
-            queue=DEEP,
+            batch=plan.batch,
+            queue=deep,
         )
         .stage(alphafold.Finish(config.plots, config.relax), replicas="auto", join="align")
     )
@@ -106,7 +115,3 @@ def build_alphafold(search: Pipeline, config: FoldConfig, plan: Plan) -> Pipelin
         pipeline = pipeline.stage(alphafold.Keep(), cpus=0)
         pipeline = pipeline.stage(alphafold.Relax(), after="finish", replicas="auto", batch=1, optional=True, retries=0)
     return pipeline
-
-
-def _draft_bucket(features: draft.Features) -> int:
-    return length_bucket(len(features.sequence))

@@ -30,11 +30,11 @@ _DRAFT = "The draft model shows topology, and is far from AlphaFold's accuracy. 
 def description(config: FoldConfig, total: int) -> dict[str, Any]:
     """For `Pipeline.describe`."""
     if config.is_alphafold:
-        model, cheaper = "AlphaFold2's parameters", "fewer --models or --recycles, at a cost in accuracy"
+        stage, model, cheaper = "predict", "AlphaFold2's parameters", "fewer --models or --recycles"
     else:
-        model, cheaper = "ESM-2", "" if config.esm == "8M" else "a smaller --esm, at a cost in accuracy"
+        stage, model, cheaper = "contacts", "ESM-2", "" if config.esm == "8M" else "a smaller --esm"
     advice = {
-        "predict": cheaper,
+        stage: cheaper and f"{cheaper}, at a cost in accuracy",
         "search": "--search mmseqs2" if config.search == "pyhmmer" and total >= _MANY_QUERIES else "",
         "finish": "--no-plots" if config.is_alphafold and config.plots else "",
         "relax": "leaving out --relax",
@@ -43,7 +43,7 @@ def description(config: FoldConfig, total: int) -> dict[str, Any]:
     return {
         "unit": unit,
         "total": total,
-        "setup": {"predict": f"loading {model}"},
+        "setup": {stage: f"loading {model}"},
         "advice": advice,
         "section": section,
     }

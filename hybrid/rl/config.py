@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from hybrid.cluster.kernels import Kernels
 from hybrid.errors import UsageError
 from hybrid.rl.physics import Backend
 from hybrid.rl.presets import preset_settings
@@ -76,6 +77,8 @@ class RLConfig(RunConfig):
     """Where the learner runs."""
     preset: Literal["auto", "cpu", "gpu"] = "auto"
     """Which hyperparameters to start from. auto follows the learner's device; a resumed run keeps its own."""
+    kernels: Kernels = "auto"
+    """tuned: a CUDA graph and TF32, or on a CPU torch.compile. auto takes it on a GPU, if it agrees with plain."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the hidden layers in training. auto takes bfloat16 where it is faster."""
     compile: Literal["auto", "on", "off"] = "auto"
@@ -166,6 +169,8 @@ class RLConfig(RunConfig):
         self._check_algorithm()
         if self.gpus == 0 and self.device not in ("auto", "cpu"):
             raise UsageError(f"--device {self.device} contradicts --gpus 0: leave out one of them")
+        if self.kernels == "plain" and self.compile == "on":
+            raise UsageError("--compile on contradicts --kernels plain: leave out one of them")
         if self.learners > 1 and self.executor == "inline":
             raise UsageError(f"--learners {self.learners} needs Ray: leave out --executor inline")
         if self.collectors and self.collectors % self.learners:
@@ -186,9 +191,9 @@ class RLConfig(RunConfig):
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
         return {name: value for name, value in values.items() if value is not None}
 
-    def settings(self, preset: Preset) -> Settings:
-        """The preset, with whatever this config overrides."""
-        defaults = preset_settings(self.task, self.algo, preset)
+    def settings(self, preset: Preset, cores: int = 1) -> Settings:
+        """The preset for so many collecting cores, with whatever this config overrides."""
+        defaults = preset_settings(self.task, self.algo, preset, cores, self.steps, self.envs)
         endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
         settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))
         for name, count in (("collectors", self.collectors or 1), ("learners", self.learners)):

@@ -12,7 +12,7 @@ from hybrid.rl.tasks.task import Shapes
 
 # With fewer, a collector spends more time in Python than in physics.
 _LEAST_ENVS_PER_COLLECTOR = 16
-# The rollout, its final observations, their normalised copy and a minibatch of it, with room to spare.
+# The rollout, and it with its next observations: packed, stored and normalised; and a minibatch.
 _COPIES_OF_A_ROLLOUT = 8
 # The buffer or its copy from the device, the checkpoint, and that on its way to the driver.
 _COPIES_OF_REPLAY = 4
@@ -78,13 +78,17 @@ def learner_threads(config: RLConfig, machine: Machine) -> int:
     return max(1, min(8, machine.cpus // 4 // config.learners))
 
 
+def collecting_cores(config: RLConfig, machine: Machine) -> int:
+    if config.collectors:
+        return config.collectors
+    # An off-policy learner is never idle, so a collector could have its core only by holding it up.
+    taken = config.learners * learner_threads(config, machine) if config.algo in ("fastsac", "flashsac") else 0
+    return max(1, machine.cpus - taken)
+
+
 def count_collectors(config: RLConfig, settings: Settings, machine: Machine) -> int:
     """A multiple of the number of learners, so that every round can be dealt evenly."""
-    cores = machine.cpus
-    if isinstance(settings, SACSettings):
-        # An off-policy learner is never idle, so a collector could have its core only by holding it up.
-        cores -= config.learners * learner_threads(config, machine)
-    wanted = min(cores, settings.envs // _LEAST_ENVS_PER_COLLECTOR)
+    wanted = min(collecting_cores(config, machine), settings.envs // _LEAST_ENVS_PER_COLLECTOR)
     return config.collectors or max(1, wanted // config.learners) * config.learners
 
 

@@ -1,5 +1,6 @@
 """The hyperparameters that each task, algorithm and device starts from."""
 
+from dataclasses import replace
 from typing import Any
 
 from hybrid.rl.settings import Algorithm, PPOSettings, Preset, SACSettings, Settings
@@ -15,7 +16,7 @@ _PPO_WALK: dict[str, Any] = {
 # With a heavier discount these learn to dive forwards: the speed pays now, and the fall costs only later.
 _PPO_BALANCE: dict[str, Any] = {"envs": 32, "horizon": 128, "initial_std": 0.7, "epochs": 8, "entropy": 0.003}
 
-# What each task changes, for a learner on a CPU.
+# What each task changes.
 _PPO_TASKS: dict[str, dict[str, Any]] = {
     "InvertedPendulum-v5": {"steps": 100_000, "envs": 32, "horizon": 32, "initial_std": 0.3},
     "HalfCheetah-v5": {"gamma": 0.98, "lam": 0.92, "initial_std": 0.6},
@@ -28,67 +29,29 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
     "g1-walk": _PPO_WALK | {"steps": 10_000_000, "gamma": 0.98},
 }
 
-# A GPU makes wide networks and large batches cheap. These are UniLab's values.
-_PPO_GPU: dict[str, Any] = {
-    "envs": 4096,
-    "horizon": 24,
-    "hidden": (512, 256, 128),
-    "activation": "elu",
-    "initial_std": 1.0,
-    "gamma": 0.99,
-    "lam": 0.95,
-    "entropy": 0.01,
-    "target_kl": 0.01,
-}
-_GPU_STEPS = 10
-"""Batches that are so much larger learn less from each step, so the default budget is this many times as long."""
+_APPO: dict[str, Any] = {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8}
 
-_APPO: dict[Preset, dict[str, Any]] = {
-    "cpu": {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8},
-    "gpu": {"replay": 3, "max_lag": 1, "envs": 2048, "lam": 1.0},
-}
-
-
-# UniLab's values, but for the horizon, the warm-up and the size of replay.
+# A GPU makes wide networks cheap. Their sizes are UniLab's, and checkpoints depend on them.
+_PPO_GPU: dict[str, Any] = {"hidden": (512, 256, 128), "activation": "elu"}
 _SAC_GPU: dict[Algorithm, dict[str, Any]] = {
-    "fastsac": {
-        "envs": 4096,
-        "hidden": (512, 256, 128),
-        "critic_hidden": (768, 384, 192),
-        "batch": 8192,
-        "update_ratio": 4.0,
-        "actor_every": 4,
-        "tau": 0.125,
-    },
-    "flashsac": {
-        "envs": 1024,
-        "hidden": (128, 128),
-        "critic_hidden": (256, 256),
-        "batch": 2048,
-        "update_ratio": 2.0,
-        "actor_every": 2,
-        "tau": 0.01,
-    },
+    "fastsac": {"hidden": (512, 256, 128), "critic_hidden": (768, 384, 192), "atoms": 101, "learning_rate": 1e-3},
+    "flashsac": {"hidden": (128, 128), "critic_hidden": (256, 256), "atoms": 101, "learning_rate": 1e-3},
 }
-_SAC_GPU_BOTH: dict[str, Any] = {
-    "horizon": 4,
-    "gamma": 0.97,
-    "learning_rate": 3e-4,
-    "atoms": 101,
-    "temperature": 0.01,
-    "n_step": 1,
-    "short_episodes": 0,
-    "replay_size": 2_000_000,
-    "warmup": 40_000,
-}
+_MOST_ENVS, _MOST_BATCH, _MOST_REPLAY = 4096, 8192, 2_000_000
+# Larger rounds learn less from each step, so the default budget grows with them, up to this many times.
+_LONGEST_BUDGET = 10
+# No budget is cut into fewer rounds than this, or than the task's own tuning has.
+_LEAST_ROUNDS = 500
+
 _SAC_CPU: dict[Algorithm, dict[str, Any]] = {
     "fastsac": {},
-    "flashsac": {"hidden": (32,), "critic_hidden": (48,), "temperature": 0.01, "tau": 0.1},
+    "flashsac": {"hidden": (32,), "critic_hidden": (48,), "temperature": 0.01, "tau": 0.1, "noise_hold": 16},
 }
 # Narrower blocks than these would be narrower than a walking robot's observations.
 _FLASHSAC_WALK: dict[str, Any] = {"hidden": (64,), "critic_hidden": (64,), "temperature": 0.005}
 # No fall ends these tasks' episodes, so replay would fill with a robot that lies on its back.
-_SAC_RUN: dict[str, Any] = {"gamma": 0.98, "short_episodes": 40, "warmup": 30_000}
+# Noise that is held throws it there more often, and FlashSAC may then settle for running on its head.
+_SAC_RUN: dict[str, Any] = {"gamma": 0.98, "short_episodes": 40, "warmup": 30_000, "noise_hold": 1}
 # A joint's target must reach further from the default pose than one unit, which is 0.25 rad.
 _SAC_WALK: dict[str, Any] = {"steps": 2_000_000, "action_range": 1.5, "learning_rate": 2e-3}
 _SAC_TASKS: dict[str, dict[str, Any]] = {
@@ -113,25 +76,41 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset_settings(task: str, algo: Algorithm, preset: Preset) -> Settings:
-    return _ppo(task, algo, preset) if algo in ("ppo", "appo") else _sac(task, algo, preset)
+def preset_settings(
+    task: str, algo: Algorithm, preset: Preset, cores: int = 1, steps: int | None = None, envs: int | None = None
+) -> Settings:
+    """`cpu` is a task's own tuning. `gpu` is that with wide networks, and its environments on each of `cores`.
 
-
-def _ppo(task: str, algo: Algorithm, preset: Preset) -> PPOSettings:
-    values = dict(_PPO_TASKS.get(task, {}))
+    `steps` and `envs` are the user's, if given. The rest is sized to go with them.
+    """
+    tuned = _ppo(task, algo, preset) if algo in ("ppo", "appo") else _sac(task, algo, preset)
     if preset == "gpu":
-        values |= _PPO_GPU | {"steps": _GPU_STEPS * values.get("steps", PPOSettings.steps)}
-    if algo == "appo":
-        values |= _APPO[preset]
-    return PPOSettings(**values)
+        tuned = _scaled(tuned, max(1, envs // tuned.envs) if envs else _scale(tuned, cores, steps))
+    return replace(tuned, anneal_steps=tuned.steps) if isinstance(tuned, SACSettings) and algo == "flashsac" else tuned
 
 
-def _sac(task: str, algo: Algorithm, preset: Preset) -> SACSettings:
-    values: dict[str, Any] = {"steps": SACSettings.steps} | _SAC_CPU[algo] | _SAC_TASKS.get(task, {})
-    if preset == "gpu":
-        values |= _SAC_GPU_BOTH | _SAC_GPU[algo] | {"steps": _GPU_STEPS * values["steps"]}
+def _scale(tuned: Settings, cores: int, steps: int | None) -> int:
+    least_steps = min(tuned.steps, _LEAST_ROUNDS * tuned.envs * tuned.horizon)
+    affordable = (steps or _LONGEST_BUDGET * tuned.steps) // least_steps
+    return max(1, min(cores, affordable, _MOST_ENVS // tuned.envs))
+
+
+def _scaled(tuned: Settings, scale: int) -> Settings:
+    """Rounds and batches grow together, so that each sample is trained on as often as before."""
+    scaled = replace(tuned, envs=scale * tuned.envs, steps=min(scale, _LONGEST_BUDGET) * tuned.steps)
+    if not isinstance(scaled, SACSettings):
+        return scaled
+    batch, replay_size = min(scale * scaled.batch, _MOST_BATCH), min(scale * scaled.replay_size, _MOST_REPLAY)
+    return replace(scaled, batch=batch, replay_size=replay_size, warmup=scale * scaled.warmup)
+
+
+def _ppo(task: str, algo: Algorithm, preset: Preset) -> Settings:
+    values = _PPO_TASKS.get(task, {}) | (_APPO if algo == "appo" else {})
+    return PPOSettings(**values | (_PPO_GPU if preset == "gpu" else {}))
+
+
+def _sac(task: str, algo: Algorithm, preset: Preset) -> Settings:
+    values = _SAC_CPU[algo] | _SAC_TASKS.get(task, {})
     if algo == "flashsac" and task.endswith("-walk"):
-        values |= {"tau": 0.05} if preset == "gpu" else _FLASHSAC_WALK
-    if algo == "flashsac":
-        values |= {"noise_hold": 16, "anneal_steps": values["steps"]}
-    return SACSettings(**values)
+        values |= _FLASHSAC_WALK
+    return SACSettings(**values | (_SAC_GPU[algo] if preset == "gpu" else {}))

@@ -58,17 +58,19 @@ class Learn:
         import torch
 
         from hybrid.rl.learning.algorithms import ALGORITHMS
-        from hybrid.rl.learning.devices import accelerate, choose_device
+        from hybrid.rl.learning.devices import choose_device
         from hybrid.rl.learning.rendezvous import join_team
+        from hybrid.rl.learning.tuning import Tuner
 
         job, self.context = self.job, context
         torch.set_num_threads(context.threads)
         device = choose_device(job.config, granted_gpu=context.device == "gpu")
         self.team = join_team(context.replica, context.replicas, context.rendezvous, device)
+        mode = Tuner(job.config, job.shapes, job.settings, device).choose(context.warn, context.restarts)
         self.learner = ALGORITHMS[job.config.algo](job.shapes, job.settings, context.seed, device, self.team)
+        self.learner.use(mode)
         if device != "cpu":
-            context.record(device=device)
-        accelerate(self.learner, job.config, context.warn)
+            context.record(device=device, kernels=str(mode))
         names = ("episode_return", "episode_length", "survival", *job.shapes.measures)
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=_RECENT_EPISODES) for name in names}
         self.history: list[Row] = []

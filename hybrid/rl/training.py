@@ -15,7 +15,7 @@ from hybrid.pipelines import Outcome
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.config import RLConfig
 from hybrid.rl.exported import ExportedPolicy
-from hybrid.rl.job import Job, check_fit, count_collectors
+from hybrid.rl.job import Job, check_fit, collecting_cores, count_collectors
 from hybrid.rl.metrics import MetricsLog, Row
 from hybrid.rl.pipeline import build
 from hybrid.rl.report import training_html
@@ -23,6 +23,7 @@ from hybrid.rl.settings import Preset
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.task import Task
 from hybrid.runs.config import build_config
+from hybrid.runs.devices import within_support
 from hybrid.runs.folder import RunFolder, default_folder
 
 
@@ -59,6 +60,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     config = build_config(RLConfig, given | options)
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     shapes, description = inspect_task(source)
+    config = within_support(config, "torch") if config.device == "auto" else config
     with contextlib.ExitStack() as stack:
         machine, is_local = local_machine(config.cpus, config.gpus), True
         if config.executor == "ray":
@@ -67,7 +69,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
             machine, is_local = session.machine, session.is_private
         source = source if is_local else source.portable()
         preset = _preset(config, machine, is_local)
-        settings = config.settings(preset)
+        settings = config.settings(preset, collecting_cores(config, machine))
         job = Job(config, preset, settings, count_collectors(config, settings, machine), source, shapes, description)
         check_fit(job, machine)
         out = config.out or default_folder("rl")

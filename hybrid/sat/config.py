@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hybrid.cluster.kernels import Kernels
 from hybrid.errors import UsageError
 from hybrid.runs.config import Positional, RunConfig
 from hybrid.runs.lasting import lasting
@@ -27,6 +28,8 @@ class SatConfig(RunConfig):
     """The searches that race."""
     objective: Objective = "product"
     """What the gradient lane descends: the clause-weighted product relaxation, or TurboSAT's soft minimum."""
+    kernels: Kernels = "auto"
+    """The gradient lane's. tuned is float16 with no scatter. auto takes it on a GPU where it agrees with plain."""
     strict: bool = False
     """Refuse a file with a missing or wrong header or no final 0, instead of warning."""
     exit_zero: bool = False
@@ -40,5 +43,7 @@ class SatConfig(RunConfig):
             raise UsageError(f"--timeout {self.timeout:g}: must be a positive number; leave it out for no limit")
         if not self.lanes:
             raise UsageError(f"--lanes is empty: name one or more of {', '.join(LANES)}")
+        if self.kernels != "auto" and "gradient" not in self.lanes:
+            raise UsageError(f"--kernels {self.kernels} is for the gradient lane: add gradient to --lanes")
         if self.proof is not None and "cdcl" not in self.lanes:
             raise UsageError("--proof needs the cdcl lane, which writes it: add cdcl to --lanes")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.cluster.kernels import Kernels
 from hybrid.pipelines import Context, Done, Many, Stop
 from hybrid.sat.answer import Model, Verdict
 from hybrid.sat.candidate import Candidate, quality
@@ -102,6 +103,7 @@ class _SlicedLane(_Lane):
 @dataclass
 class Gradient(_SlicedLane):
     objective: Objective = "product"
+    kernels: Kernels = "auto"
     hands_over: bool = True
     """Whether any lane follows this one."""
 
@@ -110,11 +112,17 @@ class Gradient(_SlicedLane):
 
         super().setup(context)
         self.device = prepare_jax(context.device, context.warn)
+        self.tuned = self.kernels == "tuned"
+        if self.kernels == "auto" and self.device == "gpu":
+            from hybrid.sat.selfcheck import passes
+
+            self.tuned = passes(self.objective, context.warn, context.restarts)
 
     def start(self, formula: Formula) -> dict[str, Any]:
         from hybrid.sat.gradient import GradientSearch
 
-        return {"search": GradientSearch(formula, self.generator(), self.objective), "pace": Pace(steps=8)}
+        search = GradientSearch(formula, self.generator(), self.objective, tuned=self.tuned)
+        return {"search": search, "pace": Pace(steps=search.trips)}
 
     def advance(self, state: dict[str, Any], offered: Candidate | None) -> Stop | Many | None:
         pace, rival = state["pace"], self.context.latest(BEST)

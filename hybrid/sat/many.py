@@ -13,6 +13,7 @@ from hybrid.errors import UsageError
 from hybrid.pipelines import Input, Outcome
 from hybrid.runs.config import build_config
 from hybrid.runs.content import file_digest
+from hybrid.runs.devices import within_support
 from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
 from hybrid.sat.answer import Result, Results
@@ -38,6 +39,7 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
     if config.proof:
         raise UsageError("--proof takes one formula; run each file on its own")
     paths = find_formulas(config.inputs)
+    config = within_support(config, "JAX") if "gradient" in config.lanes else config
     warnings: dict[int, tuple[str, ...]] = {}
     unread: set[int] = set()
 

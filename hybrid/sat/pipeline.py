@@ -51,7 +51,8 @@ def build(config: SatConfig, time_limit: float | None = None, proofs: Path | Non
     if "cdcl" in lanes:
         pipeline.source(Cdcl(proofs, most_literals=fitting), local=True, weight=None, replicas=replicas(here))
     if has_gradient:
-        gradient = Gradient(may_refute, config.objective, bool(lanes & {"walk", "guided"}), most_literals=fitting)
+        hands_over = bool(lanes & {"walk", "guided"})
+        gradient = Gradient(may_refute, config.objective, config.kernels, hands_over, most_literals=fitting)
         pipeline.source(gradient, gpus=1, replicas=lambda machine: machine.gpus or 1, optional=optional)
     if "walk" in lanes:
         walk = Walk(may_refute, most_literals=fitting)

@@ -17,6 +17,7 @@ from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines import Input, Outcome
 from hybrid.runs.config import build_config
 from hybrid.runs.content import content_id
+from hybrid.runs.devices import within_support
 from hybrid.runs.folder import RunFolder
 from hybrid.runs.progress import say
 from hybrid.sat.answer import Result
@@ -54,6 +55,7 @@ def solve_one(config: SatConfig, source: Source, assumptions: Iterable[int] = ()
         for warning in parsed.warnings:
             say(f"warning: {warning}")
         formula = parsed.formula.with_units(units)
+        config = within_support(config, "JAX") if "gradient" in config.lanes else config
         folder = stack.enter_context(RunFolder.open(config.out, "sat", config)) if config.out else None
         proofs = stack.enter_context(_proof_folder(config.proof, path)) if config.proof else None
         # The ledger keeps no proofs, so a run that wants one cannot resume.

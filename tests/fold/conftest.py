@@ -14,7 +14,7 @@ def checkpoint():
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """Random parameters in DeepMind's layout, one block deep: pTM models 1 and 3, and multimer model 3."""
-    from benchmarks.random_parameters import layout, write
+    from hybrid.fold.alphafold.random_parameters import layout, write
 
     prepare_jax("cpu")
     folder = tmp_path_factory.mktemp("weights")

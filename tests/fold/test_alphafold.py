@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from alphafold.data import feature_processing, parsers, pipeline, pipeline_multimer
@@ -11,11 +12,14 @@ from alphafold.model import config as configs
 from alphafold.model import model, utils
 
 from hybrid.errors import UsageError
+from hybrid.fold.alphafold import compiles
 from hybrid.fold.alphafold import features as featurizing
 from hybrid.fold.alphafold.buckets import choose_buckets, operations
 from hybrid.fold.alphafold.features import make_features
-from hybrid.fold.alphafold.network import Network, one_pass
+from hybrid.fold.alphafold.inputs import Uploader
+from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.parameters import parameters_id
+from hybrid.fold.alphafold.program import Architecture, Device
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.fold.search.pairing import pair
@@ -49,6 +53,10 @@ def network(weights):
     return Network(weights)
 
 
+def predict(network, features, model=3, length=20):
+    return network.predict([Uploader().upload(features, length)], model)[0]
+
+
 def assert_same(a, b, angstrom=1e-3):
     assert np.nanstd(a.positions) > 1
     np.testing.assert_allclose(a.positions, b.positions, atol=angstrom)
@@ -69,7 +77,7 @@ def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
     )
     theirs, _ = runner.predict(runner.process_features(raw, random_seed=7), random_seed=7)
 
-    ours = network.predict(make_features(monomer(), SINGLE, seed=7), model=3, seed=7, length=20)
+    ours = predict(network, make_features(monomer(), SINGLE, seed=7), model=3, length=20)
     present = theirs["structure_module"]["final_atom_mask"].astype(bool)
     assert (np.isfinite(ours.positions).all(-1) == present).all()
     # Its results are in half precision.
@@ -78,7 +86,7 @@ def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
     )
     np.testing.assert_allclose(ours.pae, theirs["predicted_aligned_error"], atol=0.02)
     assert ours.ranking == pytest.approx(float(theirs["ranking_confidence"]), abs=0.05)
-    other_seed = network.predict(make_features(monomer(), SINGLE, seed=8), model=3, seed=8, length=20)
+    other_seed = predict(network, make_features(monomer(), SINGLE, seed=8), model=3, length=20)
     assert np.nanmax(np.abs(other_seed.positions - ours.positions)) > 0.1
 
 
@@ -105,9 +113,63 @@ def test_a_complex_has_the_features_of_alphafolds_own_pipeline(chains):
 @pytest.mark.parametrize(
     ("msa", "settings", "lengths"), [(monomer(), SINGLE, (20, 27)), (complex_of(HELIX, HAIRPIN), SEVERAL, (17, 24))]
 )
-def test_padding_changes_neither_atoms_nor_scores(network, msa, settings, lengths):
-    features = make_features(msa, settings, seed=0)
-    assert_same(*(network.predict(features, model=3, seed=0, length=length) for length in lengths))
+def test_padding_changes_neither_atoms_nor_scores(network, weights, msa, settings, lengths):
+    plain, features = Network(weights, tuned=False), make_features(msa, settings, seed=0)
+    assert_same(*(predict(plain, features, model=3, length=length) for length in lengths))
+    # Recycling rounds to half precision, which now and then turns the last digit into the third.
+    features = make_features(msa, replace(settings, recycles=0), seed=0)
+    assert_same(predict(network, features, length=lengths[1]), predict(plain, features, length=lengths[0]), 2e-4)
+
+
+def test_stacked_proteins_fold_and_stop_recycling_as_they_do_alone(network):
+    settings, uploader = replace(SINGLE, recycles=3, tolerance=1.0), Uploader()
+    msas = [monomer(), Msa((HELIX,), (family(HELIX),)), Msa((HAIRPIN,), (family(HAIRPIN),))]
+    proteins = [uploader.upload(make_features(msa, settings, seed), 20) for seed, msa in enumerate(msas)]
+    together, alone = network.predict(proteins, 3, stack=4), [network.predict([each], 3)[0] for each in proteins]
+    assert [(made.seed, made.recycles) for made in together] == [(made.seed, made.recycles) for made in alone]
+    assert len({made.recycles for made in alone}) > 1, [made.recycles for made in alone]
+    for both in zip(together, alone, strict=True):
+        assert_same(*both, angstrom=0.01)
+
+
+def test_a_pass_that_runs_out_of_memory_goes_smaller_and_stays_so(weights, monkeypatch):
+    network, features, tried = Network(weights), make_features(monomer(), SINGLE, seed=0), []
+    recycle, expected = network._recycle, predict(network, features)
+
+    def short_of_memory(architecture, *rest):
+        tried.append(architecture.subbatch)
+        if architecture.subbatch > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+        return recycle(architecture, *rest)
+
+    monkeypatch.setattr(network, "_recycle", short_of_memory)
+    for _ in range(2):
+        assert_same(predict(network, features), expected, angstrom=0.01)
+    assert tried[0] > 4 and tried[-2:] == [4, 4] and tried.count(tried[0]) == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_subbatch_falls_with_length_and_rises_with_memory(fused):
+    def ways(length, gibibytes, tuned=True):
+        return Device(gibibytes << 30, fused).architectures(Architecture(False, 512, 5120, True), length, tuned)
+
+    assert ways(256, 60)[0].subbatch > ways(256, 12)[0].subbatch > ways(3000, 12)[0].subbatch >= 4
+    assert ways(256, 60)[0].layers == ("fused" if fused else "plain")
+    assert [ways(256, 60)[-1]] == ways(256, 60, tuned=False) == [Architecture(False, 512, 5120, True)]
+
+
+def test_buckets_follow_measured_compiles_and_reuse_the_lengths_that_are_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYBRID_CACHE", str(tmp_path))
+
+    def buckets():
+        costs = compiles.costs(True, MONOMER)
+        return set(choose_buckets([100] * 9 + [250], 512, 20, costs.compiling, compiled=costs.loading).values())
+
+    assert buckets() == {100, 250}
+    compiles.note(True, MULTIMER, 300, compile_seconds=600, pass_seconds=1)
+    assert buckets() == {250}
+    compiles.note(True, MONOMER, 256, compile_seconds=600, pass_seconds=1)
+    assert buckets() == {256}
 
 
 def test_a_shallow_alignment_in_its_small_shape_gives_what_the_full_shape_gives(network, monkeypatch):
@@ -115,13 +177,13 @@ def test_a_shallow_alignment_in_its_small_shape_gives_what_the_full_shape_gives(
     small = make_features(monomer(depth=2), SINGLE, seed=0)
     monkeypatch.setattr(featurizing, "SHALLOW", 0)
     full = make_features(monomer(depth=2), SINGLE, seed=0)
-    assert [one.arrays["msa_mask"].shape[1] for one in (small, full)] == [3, 4]
-    assert_same(*(network.predict(features, model=3, seed=0, length=20) for features in (small, full)))
+    assert [Uploader().upload(one, 20).batch(0)["msa_mask"].shape[0] for one in (small, full)] == [3, 4]
+    assert_same(*(predict(network, features, model=3, length=20) for features in (small, full)))
 
 
 def test_chains_come_back_in_the_order_given(network):
     grouped, mixed = (
-        network.predict(make_features(complex_of(*chains), SEVERAL, seed=0), model=3, seed=0, length=24)
+        predict(network, make_features(complex_of(*chains), SEVERAL, seed=0), model=3, length=24)
         for chains in ((HELIX, HELIX, HAIRPIN), (HELIX, HAIRPIN, HELIX))
     )
     order = np.r_[0:7, 14:24, 7:14]
@@ -131,25 +193,25 @@ def test_chains_come_back_in_the_order_given(network):
 
 
 def test_models_with_and_without_template_layers_and_all_lengths_of_a_bucket_share_an_executable(network):
-    first = network.predict(make_features(monomer(), SINGLE, seed=0), model=3, seed=0, length=20)
-    compiled = one_pass._cache_size()
-    second = network.predict(make_features(monomer(), SINGLE, seed=0), model=1, seed=0, length=20)
-    network.predict(make_features(Msa((HELIX,), (Alignment(HELIX),)), SINGLE, seed=1), model=1, seed=1, length=20)
-    assert one_pass._cache_size() == compiled
+    first = predict(network, make_features(monomer(), SINGLE, seed=0), model=3, length=20)
+    compiled = len(network.executables)
+    second = predict(network, make_features(monomer(), SINGLE, seed=0), model=1, length=20)
+    predict(network, make_features(Msa((HELIX,), (Alignment(HELIX),)), SINGLE, seed=1), model=1, length=20)
+    assert len(network.executables) == compiled
     assert np.nanmax(np.abs(first.positions - second.positions)) > 1
 
 
 def test_a_homomer_and_a_heteromer_share_an_executable(network):
-    network.predict(make_features(complex_of(HELIX, HAIRPIN), SEVERAL, seed=0), model=3, seed=0, length=24)
-    compiled = one_pass._cache_size()
-    dimer = network.predict(make_features(complex_of(HAIRPIN, HAIRPIN), SEVERAL, seed=0), model=3, seed=0, length=24)
-    assert (one_pass._cache_size(), dimer.pae.shape, 0 < dimer.iptm < 1) == (compiled, (20, 20), True)
+    predict(network, make_features(complex_of(HELIX, HAIRPIN), SEVERAL, seed=0), model=3, length=24)
+    compiled = len(network.executables)
+    dimer = predict(network, make_features(complex_of(HAIRPIN, HAIRPIN), SEVERAL, seed=0), model=3, length=24)
+    assert (len(network.executables), dimer.pae.shape, 0 < dimer.iptm < 1) == (compiled, (20, 20), True)
 
 
 @pytest.mark.parametrize(("tolerance", "recycles"), [(0.0, 3), (100.0, 1)])
 def test_recycling_stops_early_once_the_structure_settles(network, tolerance, recycles):
     features = make_features(monomer(), replace(SINGLE, recycles=3, tolerance=tolerance), seed=0)
-    assert network.predict(features, model=3, seed=0, length=20).recycles == recycles
+    assert predict(network, features, model=3, length=20).recycles == recycles
 
 
 @pytest.mark.parametrize("compile_cost", [0, 1e11, 1e12, 1e13, 1e20])

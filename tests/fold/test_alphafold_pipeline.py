@@ -72,7 +72,9 @@ def test_a_mixed_batch_gets_colabfolds_files(fold):
 
 def test_more_models_and_seeds_add_to_the_earlier_ones_and_are_ranked(fold, monkeypatch):
     made, predict = [], Network.predict
-    monkeypatch.setattr(Network, "predict", lambda *arguments: made.append(arguments[2:4]) or predict(*arguments))
+    monkeypatch.setattr(
+        Network, "predict", lambda *given: made.append((given[2], given[1][0].features.seed)) or predict(*given)
+    )
     result, _ = fold({"cage": CAGE})
     folder = result.folder / "models/cage"
     (folder / "cage_notes.txt").write_text("mine")

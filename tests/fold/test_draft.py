@@ -8,13 +8,14 @@ import pytest
 from scipy.spatial.distance import cdist
 from tmtools import tm_align
 
-from hybrid.fold.draft import buckets
+from hybrid.fold.draft import buckets, esm
 from hybrid.fold.draft import model as draft
 from hybrid.fold.draft.buckets import BUCKETS, MAX_LENGTH, length_bucket
 from hybrid.fold.draft.confidence import lddt
 from hybrid.fold.draft.energy import energy, overlap
-from hybrid.fold.draft.folding import fold, starting_chains
+from hybrid.fold.draft.folding import fold
 from hybrid.fold.draft.restraints import make_restraints, pad_restraints, separation
+from hybrid.fold.draft.starts import starting_chains
 from hybrid.fold.structure import Structure
 
 MYB = "GKTRWTREEDEKLKKLVEQNGTDDWKVIANYLPNRTDVQCQHRWQKVLNPE"
@@ -23,11 +24,16 @@ HELIX = "AEAAAKEAAAKEAAAKEAAAKA"
 
 @pytest.fixture(scope="module")
 def model(checkpoint):
-    return draft.DraftModel(checkpoint)
+    return esm.load_parameters(checkpoint)
 
 
-def predict(model, *sequences):
-    return model.predict(sequences, [np.zeros((len(one), len(one)), np.float32) for one in sequences])
+def predict(model, *sequences, stacked=False):
+    maps = draft.contacts(model, sequences, stacked)
+    problems = [
+        draft.make_problem(text, logits, 0 * logits, seed=0) for text, logits in zip(sequences, maps, strict=True)
+    ]
+    folded = zip(problems, draft.fold_problems(problems, stacked), strict=True)
+    return [draft.make_structure(problem.sequence, problem.odds, models) for problem, models in folded]
 
 
 def fold_one(sequence, logits):
@@ -137,10 +143,10 @@ def test_a_real_domain_is_trusted_more_than_its_shuffle(model):
     assert real.confidence.mean() > shuffled.confidence.mean() + 5
 
 
-def test_stacked_proteins_fold_as_they_do_alone(model, checkpoint, monkeypatch):
+def test_stacked_proteins_fold_as_they_do_alone(model, monkeypatch):
     monkeypatch.setattr(buckets, "MAX_STACK", 2)
     sequences = (MYB, HELIX, MYB[::-1])
-    stacked = predict(draft.DraftModel(checkpoint, stacked=True), *sequences)
+    stacked = predict(model, *sequences, stacked=True)
     assert tuple(structure.chains[0] for structure in stacked) == sequences
     # Annealing magnifies rounding errors, so the folds agree and their coordinates need not.
     for together, alone in zip(stacked, predict(model, MYB, HELIX), strict=False):

@@ -1,5 +1,4 @@
 import dataclasses
-import time
 
 import numpy as np
 import onnx
@@ -13,7 +12,8 @@ from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.config import RLConfig
 from hybrid.rl.learning import networks
 from hybrid.rl.learning.appo import APPO
-from hybrid.rl.learning.devices import accelerate, choose_device, keep_if_faster
+from hybrid.rl.learning.devices import choose_device
+from hybrid.rl.learning.learner import Mode
 from hybrid.rl.learning.ppo import PPO
 from hybrid.rl.learning.team import Team
 from hybrid.rl.rollout import Collector
@@ -30,7 +30,7 @@ class Loop:
         self.rng = np.random.default_rng(0)
         self.envs = Environments(task or InvertedPendulum(TaskSetup(SMALL.envs, self.rng)))
         shapes = Shapes(self.envs.obs_size, self.envs.obs.shape[1], self.envs.task.actions)
-        self.learner = kind(shapes, dataclasses.replace(SMALL, **settings), seed)
+        self.learner = kind(shapes, dataclasses.replace(SMALL, envs=self.envs.task.count, **settings), seed)
 
     def rollout(self):
         return Collector(self.envs, SMALL, self.rng).collect(self.learner.policy(), self.learner.updates)
@@ -39,8 +39,9 @@ class Loop:
         return [self.learner.update([self.rollout()]) for _ in range(updates)]
 
     def samples(self, rollout):
+        self.learner._store(self.learner._staging.pack([rollout])())
         with torch.no_grad():
-            return self.learner.samples(self.learner.upload([rollout]))
+            return self.learner.samples(self.learner.experience())
 
 
 @pytest.mark.parametrize("kind", [PPO, APPO])
@@ -60,7 +61,8 @@ def test_appo_ratio_is_impacts_and_it_trains_on_the_last_three_rollouts():
     samples = loop.samples(stale)
     assert samples.action.shape[1] == 3 * SMALL.envs
 
-    newest = np.s_[:, -SMALL.envs :]
+    newest = np.s_[:, SMALL.envs : 2 * SMALL.envs]  # The fifth round takes the second's place.
+    np.testing.assert_array_equal(samples.action[newest], stale.action)
     target = Normal(samples.old_mean[newest], loop.learner.actor.log_std.detach().exp())
     pi_t, mu = target.log_prob(samples.action[newest]).sum(-1).exp(), torch.tensor(stale.log_prob).exp()
     assert (pi_t > mu).any() and (pi_t < mu).any()
@@ -103,8 +105,11 @@ def test_numpy_and_onnx_policies_equal_the_trained_actor_with_its_normaliser(act
         mean = learner.actor(learner.normaliser(torch.tensor(rollout.obs[:-1])))
         log_prob = networks.log_prob(torch.tensor(rollout.action), mean, learner.actor.log_std)
         np.testing.assert_allclose(rollout.log_prob, log_prob, atol=1e-4)
-        learner.actor.mean.head.weight *= 20  # So that the bounds matter.
         obs = np.concatenate([rollout.obs[0], 100 * rollout.obs[1]])
+        # So that the bounds matter to half of the actions.
+        typical = learner.actor(learner.normaliser(torch.tensor(obs))).abs().median()
+        for parameter in learner.actor.mean.head.parameters():
+            parameter /= typical
         expected = (3 * learner.actor(learner.normaliser(torch.tensor(obs)))).clamp(-3, 3)
 
     policy = learner.policy()
@@ -146,7 +151,7 @@ def test_learning_rate_follows_the_kl_divergence(target_kl, factor):
 
 def test_mixed_precision_gives_nearly_the_same_update():
     plain, mixed = Loop(), Loop()
-    accelerate(mixed.learner, RLConfig(task="any", precision="bfloat16"), pytest.fail)
+    mixed.learner.use(Mode(bfloat16=True))
     ours, theirs = plain.train(1)[0], mixed.train(1)[0]
     assert ours["value_loss"] != theirs["value_loss"] == pytest.approx(ours["value_loss"], rel=0.02)
 
@@ -156,21 +161,6 @@ def test_objective_compiles_as_one_graph():
     plain, compiled = Loop(), Loop()
     compiled.learner.objective = torch.compile(compiled.learner.loss, backend="aot_eager", fullgraph=True)
     assert compiled.train(2)[1] == pytest.approx(plain.train(2)[1], rel=1e-3)
-
-
-@pytest.mark.parametrize("slow_setting", [False, True])
-def test_an_option_is_kept_only_if_it_measures_faster(slow_setting, monkeypatch):
-    learner, clock, state = Loop().learner, [0.0], {}
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-
-    def objective(*arguments):
-        clock[0] += 2 if state["on"] == slow_setting else 1
-        return learner.loss(*arguments)
-
-    learner.objective, before = objective, learner.state()
-    keep_if_faster(learner, lambda on: state.update(on=on))
-    assert state["on"] != slow_setting
-    np.testing.assert_equal(learner.state(), before)
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")

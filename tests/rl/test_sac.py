@@ -12,11 +12,11 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from hybrid.errors import UsageError
 from hybrid.rl.checkpoint import Checkpoint
-from hybrid.rl.learning.devices import seconds_per_gradient
 from hybrid.rl.learning.distributions import project, squashed_sample
 from hybrid.rl.learning.fastsac import FastSAC
 from hybrid.rl.learning.flashsac import FlashSAC
-from hybrid.rl.learning.replay import Replay, as_rows
+from hybrid.rl.learning.learner import Mode
+from hybrid.rl.learning.replay import Replay, Transitions, transition_columns
 from hybrid.rl.rollout import Collector
 from hybrid.rl.settings import SACSettings
 from hybrid.rl.tasks.classic import Hopper
@@ -85,7 +85,7 @@ def test_flashsac_projects_its_weights_after_each_step():
     for loop in (projected, free):
         loop.train(4)
     # Only the critics' step comes before any projection, so theirs are the weights that can be compared.
-    free.learner.constrain = lambda optimiser: None
+    free.learner.constrain = lambda network: None
     for loop in (projected, free):
         loop.train(1)
 
@@ -167,7 +167,7 @@ def test_stored_transitions_never_span_two_episodes(counter, span, lengths):
     loop = Loop(FastSAC, counter(2), envs=2)
     rollout = loop.rollout()
     rollout.reward[:] = np.arange(16).reshape(8, 2)
-    stored = loop.learner.replay.split(as_rows(rollout, 0.5, span))
+    stored = Transitions(*(column.reshape(16, *column.shape[2:]) for column in transition_columns(rollout, 0.5, span)))
     for row, (time, env) in enumerate(np.ndindex(8, 2)):
         length = lengths[env][time]
         assert (stored.next_obs[row] - stored.obs[row]).tolist() == [length, 0]
@@ -181,21 +181,18 @@ def ring(capacity):
 
 
 def held(replay):
-    batches = replay.batches(5, 200, torch.Generator().manual_seed(0))
-    return sorted({int(value) for batch in batches for value in batch.reward})
+    return sorted(map(int, replay.gather(torch.arange(len(replay))).reward))
 
 
 def numbered(start, stop):
     return torch.arange(start, stop).float()[:, None].expand(-1, 5)
 
 
-def test_replay_keeps_the_newest_rows_and_reuses_its_staging_buffers():
-    replay, buffers = ring(10), set()
+def test_replay_keeps_the_newest_rows():
+    replay = ring(10)
     for start in range(0, 24, 4):
         replay.add(numbered(start, start + 4))
         assert held(replay) == list(range(max(0, start - 6), start + 4))
-        buffers.add(replay._staging[-1][0])
-    assert len(buffers) == 2
     replay.add(numbered(100, 125))
     assert held(replay) == list(range(115, 125))
 
@@ -237,7 +234,7 @@ def test_learning_rate_falls_to_half_along_a_cosine():
 
 @both
 def test_numpy_and_onnx_policies_equal_the_trained_actor_with_its_normaliser(kind):
-    loop = Loop(kind, learning_rate=3e-2, action_range=0.5)
+    loop = Loop(kind, learning_rate=1e-2, action_range=0.5)
     loop.train(5)
     obs, policy = loop.rollout().obs.reshape(-1, 11), loop.learner.policy()
     output, noise = loop.output(loop.learner.actor, obs), torch.randn(len(obs), 3)
@@ -287,11 +284,9 @@ def test_step_that_is_not_finite_is_skipped_and_training_goes_on(kind):
 
 
 @both
-def test_timing_changes_nothing_and_mixed_precision_little(kind):
+def test_mixed_precision_changes_little(kind):
     plain, mixed = Loop(kind), Loop(kind)
-    mixed.learner.use_mixed_precision(True)
-    seconds_per_gradient(mixed.learner, repeats=2)
-    np.testing.assert_equal(mixed.learner.state(), plain.learner.state())
+    mixed.learner.use(Mode(bfloat16=True))
     ours, theirs = plain.train(2)[1], mixed.train(2)[1]
     assert ours["value_loss"] != theirs["value_loss"] == pytest.approx(ours["value_loss"], rel=0.02)
 

@@ -82,9 +82,9 @@ def networks():
 
 
 def record(folder):
-    from benchmarks.random_parameters import layout, write
     from hybrid.cli.main import main
     from hybrid.cli.submit import read_command
+    from hybrid.fold.alphafold.random_parameters import layout, write
     from hybrid.submit.package import pack
 
     (folder / "inputs/formulas").mkdir(parents=True)

@@ -1,18 +1,18 @@
 """The lengths that a batch is padded to. Each costs a compile, and each residue of padding costs arithmetic."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-# A compile, counted in the operations that the device could have done meanwhile. One CPU core takes about 12 s at
-# 80 GFLOP/s. A GPU's is an estimate: 60 s at 25 TFLOP/s. The best plan changes only with the square root of either.
-COMPILE_ON_CPU = 1e12
-COMPILE_ON_GPU = 1.5e15
+# A GPU spends this many operations' time on launching a pass's kernels, so with less to do it waits for the host.
+# It is an estimate: 30 ms at 130 TFLOP/s.
+_LAUNCH_OPERATIONS = 4e12
+_LARGEST_STACK = 8
 
 
-def operations(length: NDArray[np.float64], rows: int) -> NDArray[np.float64]:
+def operations(length: Any, rows: int) -> Any:
     """The multiplications and additions in one pass through the Evoformer's 48 blocks."""
     alignment = length * rows * (2.4e6 + 1024 * rows)
     pairs = length**2 * (1.25e6 + 3072 * rows)
@@ -20,15 +20,28 @@ def operations(length: NDArray[np.float64], rows: int) -> NDArray[np.float64]:
     return 48 * (alignment + pairs + triangles)
 
 
+def stack_size(length: float, rows: int, proteins: int) -> int:
+    """How many of so many `proteins` a GPU should fold at once: a power of two, and no more than hide its launches."""
+    return (
+        1 << max(1, min(int(_LAUNCH_OPERATIONS / operations(length, rows)), proteins, _LARGEST_STACK)).bit_length() - 1
+    )
+
+
 def choose_buckets(
-    lengths: Iterable[int], rows: int, passes: int, compile_cost: float, replicas: int = 1
+    lengths: Iterable[int],
+    rows: int,
+    passes: int,
+    compile_cost: float,
+    replicas: int = 1,
+    compiled: Mapping[int, float] | None = None,
 ) -> dict[int, int]:
     """Each length's bucket, such that compiles and `passes` passes for every protein cost least in all.
 
-    A bucket with more than one replica's share of the work has to be compiled by several.
+    A bucket with more than one replica's share of the work has to be compiled by several. `compiled` gives lengths that
+    cost less, since they have been compiled before.
     """
-    counts = Counter(lengths)
-    sizes = sorted(counts)
+    counts, compiled = Counter(lengths), compiled or {}
+    sizes = sorted({*counts, *compiled})
     below = np.cumsum([0, *(counts[size] for size in sizes)])
     each = passes * operations(np.array(sizes, float), rows)
 
@@ -38,7 +51,8 @@ def choose_buckets(
         best, starts = np.zeros(len(sizes) + 1), [0]
         for end in range(1, len(sizes) + 1):
             works = (below[end] - below[:end]) * each[end - 1]
-            costs = best[:end] + works + compile_cost * np.clip(np.ceil(works / share), 1, replicas)
+            compiles = np.clip(np.ceil(works / share), 1, replicas) * (works > 0)
+            costs = best[:end] + works + compiled.get(sizes[end - 1], compile_cost) * compiles
             starts.append(int(costs.argmin()))
             best[end] = costs[starts[end]]
         buckets: dict[int, int] = {}
@@ -47,7 +61,7 @@ def choose_buckets(
             buckets |= dict.fromkeys(sizes[starts[end] : end], sizes[end - 1])
             work += (below[end] - below[starts[end]]) * each[end - 1]
             end = starts[end]
-        return buckets, work
+        return {size: buckets[size] for size in counts}, work
 
     _, work = cheapest(share=np.inf)
     # Another replica's help pays only once the excess outweighs its compile.

@@ -1,14 +1,14 @@
-"""The network's input arrays, made as ColabFold makes them without templates, and their padding."""
+"""The network's input arrays, as small as they can be. `inputs` turns them into ColabFold's, without templates."""
 
+import hashlib
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from alphafold.common import residue_constants
 from alphafold.data import feature_processing, msa_pairing, pipeline, pipeline_multimer
-from alphafold.model import config as configs
-from alphafold.model import features as transforms
-from alphafold.model.tf.shape_placeholders import NUM_RES
+from alphafold.model.tf import data_transforms
 from numpy.typing import NDArray
 
 from hybrid.fold.alphafold import sampling
@@ -20,17 +20,25 @@ Arrays = dict[str, NDArray[Any]]
 # An alignment of no more rows than this gets a small shape of its own, since masked rows cost as much as real ones.
 SHALLOW = 16
 
-_SCALARS = ("seq_length", "num_alignments", "num_templates", "assembly_num_chains", "cluster_bias_mask")
-_ROWS = ("msa", "msa_mask", "bert_mask", "deletion_matrix")
+ALIGNMENT_TYPES = {"msa": np.uint8, "deletion_matrix": np.uint16, "msa_mask": np.bool_, "bert_mask": np.bool_}
+
+_LEAST_DEPTH = 1024
 
 
 @dataclass(frozen=True)
 class Features:
     settings: Settings
+    seed: int
     arrays: Arrays
-    """A monomer's have a leading axis with a fresh sample of the alignment for each pass."""
+    """The same for every seed. The alignment has only its own rows."""
+    depth: int
+    """The rows that it is padded to on the device."""
     order: NDArray[np.int64]
     """Where each of the query's residues lies in the arrays, which keep the copies of a chain together."""
+    digest: str
+    """Of `arrays` and `depth`."""
+    samples: Arrays
+    """A monomer's sample of the alignment for each pass."""
 
 
 def make_features(msa: Msa, settings: Settings, seed: int) -> Features:
@@ -38,48 +46,39 @@ def make_features(msa: Msa, settings: Settings, seed: int) -> Features:
     shallow = rows <= SHALLOW < settings.clusters
     if shallow:
         settings = replace(settings, clusters=SHALLOW, extra=1)
-    if not settings.multimer:
-        return Features(settings, _monomer(msa.unpaired[0], settings, seed), np.arange(len(msa.chains[0])))
-    # The multimer samples rows inside the network, so it gets them all. A dimer has at most one step of them.
-    arrays, step = _multimer(msa), 2 * feature_processing.MSA_CROP_SIZE
-    depth = SHALLOW if shallow else step * math.ceil(len(arrays["msa"]) / step)
-    arrays = pipeline_multimer.pad_msa(arrays, max(depth, settings.clusters + 1))
+    if settings.multimer:
+        # The multimer samples rows inside the network, so it gets them all. A dimer has at most one step of them.
+        arrays, samples, step = _multimer(msa), {}, 2 * feature_processing.MSA_CROP_SIZE
+        depth = max(SHALLOW if shallow else step * math.ceil(len(arrays["msa"]) / step), settings.clusters + 1)
+    else:
+        arrays, depth = _monomer(msa.unpaired[0]), max(_LEAST_DEPTH, 1 << (rows - 1).bit_length())
+        samples = sampling.sample_passes(arrays["msa"], settings.clusters, settings.extra, settings.recycles + 1, seed)
+    digest = hashlib.sha256(repr([depth, *(array.shape for array in arrays.values())]).encode())
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array).data)
     entities = np.repeat([msa.chains.index(chain) for chain in msa.chains], [len(chain) for chain in msa.chains])
-    return Features(settings, arrays, np.argsort(np.argsort(entities, kind="stable")))
+    order = np.argsort(np.argsort(entities, kind="stable"))
+    return Features(settings, seed, arrays, depth, order, digest.hexdigest(), samples)
 
 
-def pad(arrays: Arrays, multimer: bool, length: int) -> Arrays:
-    """One pass's arrays with masked residues added, up to `length`."""
-    padded = {}
-    for name, array in arrays.items():
-        widths = [(0, 0)] * array.ndim
-        if (axis := _residue_axis(name, multimer)) is not None:
-            widths[axis] = (0, length - array.shape[axis])
-        padded[name] = np.pad(array, widths) if array.ndim else array
-    return padded
+def _sequence(chain: str) -> Arrays:
+    return dict(pipeline.make_sequence_features(chain, "query", len(chain)))
 
 
-def _residue_axis(name: str, multimer: bool) -> int | None:
-    if multimer:
-        return None if name in _SCALARS else int(name in _ROWS or name.startswith("template_"))
-    axes = configs.CONFIG.data.eval.feat[name]
-    return axes.index(NUM_RES) if NUM_RES in axes else None
+def _monomer(alignment: Alignment) -> Arrays:
+    sequence, (residues, deletions) = _sequence(alignment.query), sampling.encode(alignment)
+    return dict(data_transforms.make_atom14_masks({"aatype": sequence["aatype"].argmax(-1).astype(np.int32)})) | {
+        "residue_index": sequence["residue_index"],
+        "seq_mask": np.ones(len(alignment.query), np.float32),
+        "msa": np.array(residue_constants.MAP_HHBLITS_AATYPE_TO_OUR_AATYPE, np.uint8)[residues],
+        "deletion_matrix": deletions,
+    }
 
 
 def _rows(alignment: Alignment) -> Arrays:
-    return dict(pipeline.make_msa_features([pipeline.parsers.parse_a3m(alignment.a3m())]))
-
-
-def _chain(alignment: Alignment) -> Arrays:
-    return dict(pipeline.make_sequence_features(alignment.query, "query", len(alignment.query))) | _rows(alignment)
-
-
-def _monomer(alignment: Alignment, settings: Settings, seed: int) -> Arrays:
-    sampling.install()
-    config = configs.model_config("model_3_ptm")
-    config.data.eval.max_msa_clusters, config.data.common.max_extra_msa = settings.clusters, settings.extra
-    config.data.common.num_recycle = settings.recycles
-    return dict(transforms.np_example_to_features(_chain(alignment), config, seed))
+    residues, deletions = (array.astype(np.int32) for array in sampling.encode(alignment))
+    count = np.full(len(alignment.query), len(residues), np.int32)
+    return {"msa": residues, "deletion_matrix_int": deletions, "num_alignments": count}
 
 
 def _multimer(msa: Msa) -> Arrays:
@@ -87,7 +86,7 @@ def _multimer(msa: Msa) -> Arrays:
     chains: dict[str, Arrays] = {}
     for index, alignment in enumerate(msa.unpaired):
         paired = _rows(msa.paired[index] if msa.paired else Alignment(alignment.query))
-        arrays = _chain(alignment) | _blank_template(len(alignment.query))
+        arrays = _sequence(alignment.query) | _rows(alignment) | _blank_template(len(alignment.query))
         arrays |= {f"{name}_all_seq": paired[name] for name in ("msa", "deletion_matrix_int")}
         arrays["num_alignments_all_seq"] = np.asarray(len(paired["msa"]))
         for copy in range(msa.chains.count(alignment.query)):
@@ -97,7 +96,7 @@ def _multimer(msa: Msa) -> Arrays:
     options = {"pair_msa_sequences": bool(msa.paired), "max_templates": feature_processing.MAX_TEMPLATES}
     cropped = feature_processing.crop_chains(list(chains.values()), feature_processing.MSA_CROP_SIZE, **options)
     merged = feature_processing.process_final(msa_pairing.merge_chain_features(cropped, **options))
-    return {name: np.asarray(array) for name, array in merged.items()}
+    return {name: np.asarray(array, ALIGNMENT_TYPES.get(name)) for name, array in merged.items()}
 
 
 def _blank_template(length: int) -> Arrays:

@@ -1,88 +1,100 @@
 """Running the network. Parameters are arguments, so all five models share each shape's executable."""
 
-import warnings
+import time
 import zipfile
-from functools import partial
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 import numpy as np
-from alphafold.model import config as configs
-from alphafold.model import modules, modules_multimer, utils
+from alphafold.model import utils
 
+from hybrid.cluster.kernels import is_out_of_memory, memory_of
 from hybrid.errors import HybridError, UsageError
-from hybrid.fold.alphafold.features import Arrays, Features, pad
-from hybrid.fold.alphafold.parameters import find_parameters, model_name
+from hybrid.fold.alphafold import compiles
+from hybrid.fold.alphafold.inputs import Inputs
+from hybrid.fold.alphafold.parameters import find_parameters
 from hybrid.fold.alphafold.prediction import Prediction
-from hybrid.fold.alphafold.settings import Settings
+from hybrid.fold.alphafold.program import Architecture, Device, blank_state, one_pass
 
 _TRUNK = "alphafold/alphafold_iteration/evoformer"
-_UNUSED_HEADS = ("distogram", "masked_msa", "experimentally_resolved")
-# AlphaFold attends over four rows at a time to save memory. Doing all at once compiles faster, where it fits.
-_MOST_ATTENTION_BYTES = 256 << 20
 
 
-class Architecture(NamedTuple):
-    """With the arrays' shapes, all that an executable depends on."""
-
-    multimer: bool
-    clusters: int
-    extra: int
-    bfloat16: bool
-    chunked: bool
-    blocks: int
-    extra_blocks: int
+@dataclass
+class Executable:
+    run: Any
+    seconds: float
+    """To trace and compile, or to trace and find in JAX's cache."""
+    memory: int
+    is_timed: bool = False
 
 
 class Network:
     """`weights` is the folder of parameter files. Each is loaded to the device when it is first needed."""
 
-    def __init__(self, weights: Path, on_gpu: bool = False) -> None:
-        self._weights, self._on_gpu = weights, on_gpu
+    def __init__(self, weights: Path, tuned: bool = True) -> None:
+        self.device, self.tuned = Device.here(), tuned
+        self.executables: dict[Hashable, Executable] = {}
+        self._weights = weights
         self._parameters: dict[tuple[int, bool], hk.Params] = {}
+        self._too_large: set[Hashable] = set()
 
-    def predict(self, features: Features, model: int, seed: int, length: int) -> Prediction:
-        """Fold, padded to `length` residues. Raises MemoryError if the device cannot hold that."""
-        try:
-            return self._recycle(features, model, seed, length)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-                raise
+    def predict(self, proteins: Sequence[Inputs], model: int, stack: int = 1) -> list[Prediction]:
+        """Fold proteins of one shape together, in an executable for `stack` of them.
+
+        Raises MemoryError if the device cannot hold that in any way.
+        """
+        settings, length = proteins[0].features.settings, proteins[0].length
+        parameters = self._load(model, settings.multimer)
+        blocks, extra_blocks = (
+            len(parameters[f"{_TRUNK}/{name}/pair_transition/transition1"]["bias"])
+            for name in ("evoformer_iteration", "extra_msa_stack")
+        )
+        bfloat16 = self.device.uses_bfloat16(settings)
+        plain = Architecture(settings.multimer, settings.clusters, settings.extra, bfloat16, blocks, extra_blocks)
+        *ways, last = self.device.architectures(plain, length, self.tuned, stack)
+        # The last way is tried afresh each time, since another program may have had the memory for a while.
+        for architecture in [*(way for way in ways if (way, length, stack) not in self._too_large), last]:
+            try:
+                return self._recycle(architecture, parameters, proteins, model, stack)
+            except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._too_large.add((architecture, length, stack))
         # Raised here, it keeps no traceback whose frames would hold on to the device's memory.
         raise MemoryError
 
-    def _recycle(self, features: Features, model: int, seed: int, length: int) -> Prediction:
-        settings = features.settings
-        parameters = self._load(model, settings.multimer)
-        architecture = self._architecture(settings, parameters, length)
-        key, previous = jax.random.PRNGKey(seed), blank_state(length)
+    def _recycle(
+        self, architecture: Architecture, parameters: hk.Params, proteins: Sequence[Inputs], model: int, stack: int
+    ) -> list[Prediction]:
+        first, filled = proteins[0], [*proteins, *[proteins[-1]] * (stack - len(proteins))]
+        settings, keys = first.features.settings, [jax.random.PRNGKey(protein.features.seed) for protein in filled]
+        states = [blank_state(first.length) for _ in filled]
+        shape = architecture, first.length, stack, first.features.depth * settings.multimer
+        if shape not in self.executables:
+            batches = [protein.batch(0) for protein in filled]
+            self.executables[shape] = _compile(architecture, parameters, keys, batches, states)
+        executable, began = self.executables[shape], time.perf_counter()
+        settled: dict[int, tuple[Any, int]] = {}
         for recycle in range(settings.recycles + 1):
-            if not settings.multimer:
-                sample = {name: array[recycle] for name, array in features.arrays.items()}
-                batch = pad(sample, multimer=False, length=length)
-            elif recycle == 0:
-                batch = jax.device_put(pad(features.arrays, multimer=True, length=length))
-            key, subkey = jax.random.split(key)
-            outputs, previous = one_pass(architecture, parameters, subkey, batch, previous)
-            if recycle and settings.tolerance and outputs["tol"] < settings.tolerance:
+            keys, subkeys = map(list, zip(*map(jax.random.split, keys), strict=True))
+            results = executable.run(parameters, subkeys, [protein.batch(recycle) for protein in filled], states)
+            states = [state for _, state in results]
+            for row, (outputs, _) in enumerate(results[: len(proteins)]):
+                may_stop = recycle and settings.tolerance and row not in settled
+                if recycle == settings.recycles or (may_stop and outputs["tol"] < settings.tolerance):
+                    settled.setdefault(row, (outputs, recycle))
+            if len(settled) == len(proteins):
                 break
-        found, order = jax.device_get(outputs), features.order
-        if not (np.isfinite(found["final_atom_positions"][order]).all() and np.isfinite(found["ptm"])):
-            raise HybridError(f"model {model} gave numbers that are not finite; try --precision float32")
-        positions = np.where(found["final_atom_mask"][..., None], found["final_atom_positions"], np.nan)[order]
-        return Prediction(
-            model=model,
-            seed=seed,
-            positions=positions,
-            plddt=found["plddt"][order],
-            pae=found["predicted_aligned_error"][np.ix_(order, order)],
-            ptm=float(found["ptm"]),
-            iptm=float(found["iptm"]) if settings.multimer else None,
-            recycles=recycle,
-        )
+        made = [_prediction(protein, model, *settled[row]) for row, protein in enumerate(proteins)]
+        # A network that has been cut short says nothing about a real one.
+        if not executable.is_timed and architecture.blocks == Architecture._field_defaults["blocks"]:
+            executable.is_timed, each = True, (time.perf_counter() - began) / (recycle + 1) / stack
+            compiles.note(bool(self.device.memory), settings, first.length, executable.seconds, each)
+        return made
 
     def _load(self, model: int, multimer: bool) -> hk.Params:
         if (model, multimer) not in self._parameters:
@@ -93,59 +105,30 @@ class Network:
                     flat = {name: file[name] for name in file.files if multimer or "template" not in name}
             except (OSError, ValueError, zipfile.BadZipFile) as error:
                 raise UsageError(f"cannot read {path}: {error}; download it again") from error
-            parameters = utils.flat_params_to_haiku(flat, fuse=True, to_jnp=False)
-            self._parameters[model, multimer] = jax.tree.map(jnp.asarray, parameters)
+            self._parameters[model, multimer] = jax.device_put(
+                utils.flat_params_to_haiku(flat, fuse=True, to_jnp=False)
+            )
         return self._parameters[model, multimer]
 
-    def _architecture(self, settings: Settings, parameters: hk.Params, length: int) -> Architecture:
-        # A CPU only emulates bfloat16.
-        bfloat16 = settings.precision == "bfloat16" or (settings.precision == "auto" and self._on_gpu)
-        logits = length * max(length * max(length, settings.clusters, settings.extra), settings.clusters**2)
-        # In bfloat16 the order of operations shows in the structure, so there it stays ColabFold's.
-        chunked = bfloat16 or logits * 8 * 4 > _MOST_ATTENTION_BYTES
-        blocks, extra_blocks = (
-            len(parameters[f"{_TRUNK}/{stack}/pair_transition/transition1"]["bias"])
-            for stack in ("evoformer_iteration", "extra_msa_stack")
-        )
-        return Architecture(
-            settings.multimer, settings.clusters, settings.extra, bfloat16, chunked, blocks, extra_blocks
-        )
+
+def _compile(*arguments: Any) -> Executable:
+    began = time.perf_counter()
+    compiled = one_pass.lower(*arguments).compile()
+    return Executable(compiled, time.perf_counter() - began, memory_of(compiled))
 
 
-def blank_state(length: int) -> Arrays:
-    """What is recycled, before the first pass. It is held in half precision, as in ColabFold."""
-    shapes = {"prev_msa_first_row": (256,), "prev_pair": (length, 128), "prev_pos": (37, 3)}
-    return {name: np.zeros((length, *shape), np.float16) for name, shape in shapes.items()}
-
-
-@partial(jax.jit, static_argnums=0)
-def one_pass(
-    architecture: Architecture, parameters: hk.Params, key: jax.Array, batch: Arrays, previous: Arrays
-) -> tuple[Arrays, Arrays]:
-    """The outputs that are kept, and the state for the next pass. The rest never leaves the device."""
-    module = modules_multimer.AlphaFold if architecture.multimer else modules.AlphaFold_noE
-    config = _config(architecture)
-    forward = hk.transform(lambda inputs: module(config)(inputs, is_training=False))
-    with warnings.catch_warnings():
-        # The multimer asks for int64 indices, and does as well with int32.
-        warnings.filterwarnings("ignore", "Explicitly requested dtype")
-        result = forward.apply(parameters, key, {**batch, "prev": previous})
-    result |= result["structure_module"]
-    kept = ("final_atom_positions", "final_atom_mask", "plddt", "predicted_aligned_error", "ptm", "iptm", "tol")
-    state = {name: array.astype(jnp.float16) for name, array in result["prev"].items()}
-    return {name: result[name] for name in kept if name in result}, state
-
-
-def _config(architecture: Architecture) -> Any:
-    config = configs.model_config(model_name(3, architecture.multimer)).model
-    config.calc_extended_ptm = False
-    config.global_config.bfloat16 = architecture.bfloat16
-    if not architecture.chunked:
-        config.global_config.subbatch_size = 1 << 16
-    for head in _UNUSED_HEADS:
-        config.heads[head].weight = 0.0
-    trunk = config.embeddings_and_evoformer
-    trunk.evoformer_num_block, trunk.extra_msa_stack_num_block = architecture.blocks, architecture.extra_blocks
-    if architecture.multimer:
-        trunk.num_msa, trunk.num_extra_msa = architecture.clusters, architecture.extra
-    return config
+def _prediction(protein: Inputs, model: int, outputs: Any, recycles: int) -> Prediction:
+    found, features = jax.device_get(outputs), protein.features
+    order = features.order
+    if not (np.isfinite(found["final_atom_positions"][order]).all() and np.isfinite(found["ptm"])):
+        raise HybridError(f"model {model} gave numbers that are not finite; try --precision float32")
+    return Prediction(
+        model=model,
+        seed=features.seed,
+        positions=np.where(found["final_atom_mask"][..., None], found["final_atom_positions"], np.nan)[order],
+        plddt=found["plddt"][order],
+        pae=found["predicted_aligned_error"][np.ix_(order, order)],
+        ptm=float(found["ptm"]),
+        iptm=float(found["iptm"]) if features.settings.multimer else None,
+        recycles=recycles,
+    )

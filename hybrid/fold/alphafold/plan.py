@@ -1,5 +1,6 @@
 """What AlphaFold2 has to do for a batch, decided in the driver before anything starts."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,16 @@ from hybrid.fold.alphafold.parameters import find_parameters, parameters_id
 from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.inputs.queries import Query
+from hybrid.fold.search.hits import MAX_HITS
 from hybrid.fold.store import Slot, Store, store_name
 
 # Raise it when a change to the code changes a prediction or its files.
 VERSION = 1
 # With an early stop, a prediction is taken to end after this many recycles.
 _USUAL_RECYCLES = 3
+_USUAL_COMPRESSION = 10
+# AlphaFold keeps this many of each chain's rows in a complex.
+_COMPLEX_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Plan:
     """Single chains go to the pTM models and complexes to the multimer's, whatever else is in the batch."""
 
     def __init__(self, config: FoldConfig, queries: list[Query], on_gpu: bool, replicas: int) -> None:
-        from hybrid.fold.alphafold.buckets import COMPILE_ON_CPU, COMPILE_ON_GPU, choose_buckets
+        from hybrid.fold.alphafold import compiles
+        from hybrid.fold.alphafold.buckets import choose_buckets, stack_size
 
         assert config.weights
         bare = next((query for query in queries if not query.a3m), None)
@@ -53,14 +59,35 @@ class Plan:
             self.parameter_bytes += sum(path.stat().st_size for path in paths.values())
             self.parameter_files += [path.absolute() for path in paths.values()]
             recycles = min(settings.recycles, _USUAL_RECYCLES) if settings.tolerance else settings.recycles
+            costs = compiles.costs(on_gpu, settings)
             # Finished queries count too, so that a resumed run meets the shapes that it has compiled.
             self._buckets[multimer] = choose_buckets(
                 (query.length for query in queries if (len(query.chains) > 1) == multimer),
                 rows=settings.clusters,
                 passes=len(paths) * config.seeds * (recycles + 1),
-                compile_cost=COMPILE_ON_GPU if on_gpu else COMPILE_ON_CPU,
+                compile_cost=costs.compiling,
                 replicas=replicas,
+                compiled=costs.loading,
             )
+        self.feature_bytes = max((self._feature_bytes(query, bool(config.db)) for query in queries), default=0)
+        """The most that one item's features take. For a compressed A3M file it is an estimate."""
+        self.stack = self.batch = 1
+        """The most proteins on the card at once, and in one call."""
+        if on_gpu and queries:
+            # Where long proteins take most of the time, stacking the short ones would not repay its compiles.
+            typical = (sum(query.length**2 for query in queries) / len(queries)) ** 0.5
+            rows, each = max(settings.clusters for settings in self._settings.values()), self.jobs // replicas
+            self.stack = 1 if config.kernels == "plain" else stack_size(typical, rows, each)
+            # The second half of a call is uploaded while the first runs. A short run is better shared out finely.
+            self.batch = self.stack * (2 if each >= 8 * self.stack else 1)
+
+    def _feature_bytes(self, query: Query, searched: bool) -> int:
+        """At most: each cell's residue, deletions and two masks, each pass's centres, and a few rows of atoms."""
+        settings, cells = self._settings[len(query.chains) > 1], _cells(query, searched)
+        sample = min(cells, settings.clusters * query.length) + 4 * (
+            cells // query.length + settings.clusters + settings.extra
+        )
+        return 5 * cells + (settings.recycles + 1) * sample + 8192 * query.length
 
     def identity(self, query: Query) -> object:
         multimer = len(query.chains) > 1
@@ -78,3 +105,15 @@ class Plan:
                 else:
                     missing.setdefault(seed, {})[model] = name
         return Order(settings, self._buckets[multimer][query.length], tuple(made), missing)
+
+
+def _cells(query: Query, searched: bool) -> int:
+    """A complex has rows for each distinct chain, and the paired ones."""
+    blocks = len(set(query.chains)) + (len(set(query.chains)) > 1)
+    if not query.a3m:
+        return blocks * query.length * (1 + searched * (MAX_HITS if len(query.chains) == 1 else _COMPLEX_ROWS))
+    with contextlib.suppress(OSError):  # It is reported when the file is read.
+        size = query.a3m.stat().st_size * (1 if query.a3m.suffix.lower() == ".a3m" else _USUAL_COMPRESSION)
+        # The file has each chain once, however many copies there are.
+        return size * query.length // sum(map(len, set(query.chains))) + blocks * query.length
+    return 0

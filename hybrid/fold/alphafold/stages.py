@@ -1,11 +1,13 @@
 """AlphaFold2's stages. A query is split by seed, and its predictions meet again to be ranked."""
 
 import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hybrid.cluster.frameworks import prepare_jax
+from hybrid.cluster.kernels import Kernels, cause_of
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold.plan import Order
 from hybrid.fold.alphafold.settings import Settings
@@ -16,6 +18,7 @@ from hybrid.pipelines import Artifacts, Context, Failed, Joined, Split
 
 if TYPE_CHECKING:
     from hybrid.fold.alphafold.features import Features
+    from hybrid.fold.alphafold.inputs import Inputs
     from hybrid.fold.alphafold.prediction import Prediction
     from hybrid.fold.structure import Structure
 
@@ -58,8 +61,8 @@ class Featurized:
 
     def shape(self) -> tuple[int, ...]:
         """Equal for the items that share an executable."""
-        settings, arrays = self.features.settings, self.features.arrays
-        return self.job.bucket, settings.clusters, len(arrays["msa"]) if settings.multimer else 0
+        settings = self.features.settings
+        return self.job.bucket, settings.clusters, self.features.depth * settings.multimer
 
 
 class Featurize:
@@ -71,29 +74,90 @@ class Featurize:
 
 @dataclass
 class Predict:
+    """A call's items share a shape. A second thread uploads the next of them, and packs the results of the last."""
+
     weights: Path
+    settings: Settings
+    kernels: Kernels = "auto"
+    stack: int = 1
+    unified_memory: bool = False
 
     def setup(self, context: Context) -> None:
-        device = prepare_jax(context.device, context.warn)
+        prepare_jax(context.device, context.warn, self.unified_memory)
+        from hybrid.fold.alphafold import selfcheck
+        from hybrid.fold.alphafold.inputs import Uploader
         from hybrid.fold.alphafold.network import Network
 
-        self.network = Network(self.weights, on_gpu=device == "gpu")
+        self.context, self.uploader, self.helper = context, Uploader(), ThreadPoolExecutor(1, "hybrid-upload")
+        self.network = network = Network(self.weights, tuned=self.kernels != "plain")
+        bfloat16 = network.device.uses_bfloat16(self.settings)
+        layers = network.device.tuned_layers(bfloat16)
+        self.check = selfcheck.self_check(layers, bfloat16)
+        if layers == "plain" and not network.device.memory:
+            network.tuned = False
+            if self.kernels == "tuned":
+                context.warn("--kernels tuned: in bfloat16 a CPU has only the plain path")
+        elif self.kernels == "auto":
+            network.tuned = selfcheck.passes(layers, bfloat16, context.warn, context.restarts)
 
     def __call__(self, batch: list[Featurized]) -> list[Artifacts | Failed]:
-        return [self._run(item) for item in batch]
+        from hybrid.fold.alphafold.buckets import stack_size
 
-    def _run(self, item: Featurized) -> Artifacts | Failed:
-        job, length = item.job, len(item.features.order)
-        # Padding must not be what makes a query too large for the device.
-        for padded in dict.fromkeys((job.bucket, length)):
-            try:
-                made = [self.network.predict(item.features, model, job.seed, padded) for model in job.models]
-            except MemoryError:
-                continue
-            except (HybridError, UsageError) as error:
-                return Failed(str(error))
-            return Artifacts({job.models[one.model]: pack(one.pack()) for one in made}, made)
-        return Failed(f"out of memory at {length:,} residues; lower --max-msa, or fold its domains one by one")
+        bucket, rows = batch[0].job.bucket, batch[0].features.settings.clusters
+        size = stack_size(bucket, rows, self.stack) if self.network.tuned else 1
+        runs = (list(run) for _, run in itertools.groupby(batch, lambda item: list(item.job.models)))
+        stacks = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+        uploads = [self.helper.submit(self._upload, stack, bucket) for stack in stacks]
+        results: list[Future[Artifacts | Failed]] = []
+        for stack in stacks:
+            made = self._fold(stack, uploads.pop(0), size)
+            results += [self.helper.submit(_packed, *pair) for pair in zip(stack, made, strict=True)]
+        return [result.result() for result in results]
+
+    def _upload(self, items: list[Featurized], length: int) -> "list[Inputs]":
+        return [self.uploader.upload(item.features, length) for item in items]
+
+    def _fold(
+        self, items: list[Featurized], upload: "Future[list[Inputs]]", size: int
+    ) -> "list[list[Prediction] | Failed]":
+        bucket, length = items[0].job.bucket, len(items[0].features.order)
+        try:
+            by_model = [self._predict(upload.result(), model, size) for model in items[0].job.models]
+            return [list(predictions) for predictions in zip(*by_model, strict=True)]
+        except MemoryError:
+            failed = Failed(f"out of memory at {length:,} residues; lower --max-msa, or fold its domains one by one")
+            # Padding must not be what makes a query too large for the device.
+            if size == 1 and upload.result()[0].length > length:
+                return self._fold(items, self.helper.submit(self._upload, items, length), 1)
+        except (HybridError, UsageError) as error:
+            failed = Failed(str(error))
+        if size == 1:
+            return [failed]
+        return [self._fold([item], self.helper.submit(self._upload, [item], bucket), 1)[0] for item in items]
+
+    def _predict(self, proteins: "list[Inputs]", model: int, size: int) -> "list[Prediction]":
+        """A tuned path that passed its check may still fail on a real shape."""
+        network = self.network
+        try:
+            return network.predict(proteins, model, size)
+        except Exception as error:
+            if isinstance(error, MemoryError | UsageError) or not network.tuned or self.kernels != "auto":
+                raise
+            cause = cause_of(error)
+        network.tuned = False
+        try:
+            made = [network.predict([protein], model)[0] for protein in proteins]
+        except Exception:
+            network.tuned = True  # The fault is not the path's.
+            raise
+        self.context.warn(self.check.complaint(cause))
+        return made
+
+
+def _packed(item: Featurized, made: "list[Prediction] | Failed") -> Artifacts | Failed:
+    if isinstance(made, Failed):
+        return made
+    return Artifacts({item.job.models[prediction.model]: pack(prediction.pack()) for prediction in made}, made)
 
 
 @dataclass

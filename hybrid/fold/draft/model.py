@@ -1,17 +1,21 @@
-"""The draft model: ESM-2's contacts, plus coevolution where there is an alignment, folded under restraints."""
+"""The draft model: ESM-2's contacts, plus coevolution where there is an alignment, folded under restraints.
+
+`contacts` and `fold_problems` run on the device, and the steps after each are numpy's.
+"""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from hybrid.fold.draft import esm
+from hybrid.fold.draft.backbone import Chain
 from hybrid.fold.draft.buckets import length_bucket, stack_size
 from hybrid.fold.draft.confidence import confidence
-from hybrid.fold.draft.folding import fold, starting_chains
-from hybrid.fold.draft.restraints import Floats, make_restraints, pad_restraints, with_coevolution
+from hybrid.fold.draft.folding import fold
+from hybrid.fold.draft.restraints import Floats, Restraints, make_restraints, pad_restraints, with_coevolution
+from hybrid.fold.draft.starts import starting_chains
 from hybrid.fold.structure import Structure
 
 ATOM_NAMES = ("N", "CA", "C", "O", "CB")
@@ -22,37 +26,46 @@ REMARKS = (
 )
 
 
-class DraftModel:
-    """With `stacked`, proteins go through JAX several at a time. Either way, each bucket has one compiled shape."""
+@dataclass(frozen=True)
+class Problem:
+    sequence: str
+    odds: Floats
+    """Of each pair's being in contact, as logs."""
+    starts: Chain
+    restraints: Restraints[Floats]
+    """Both are padded to the sequence's bucket."""
 
-    def __init__(self, checkpoint: Path, seed: int = 0, stacked: bool = False) -> None:
-        self._parameters = esm.load_parameters(checkpoint)
-        self._seed, self._stacked = seed, stacked
 
-    def predict(self, sequences: Sequence[str], couplings: Sequence[Floats]) -> list[Structure]:
-        """`couplings` are each sequence's `coupling_scores`. All are padded to the bucket of the longest."""
-        bucket = length_bucket(max(map(len, sequences)))
-        size = stack_size(bucket) if self._stacked else 1
-        structures = []
-        for first in range(0, len(sequences), size):
-            structures += self._stack(sequences[first : first + size], couplings[first : first + size], bucket, size)
-        return structures
+def contacts(parameters: esm.Parameters, sequences: Sequence[str], stacked: bool) -> list[Floats]:
+    """With `stacked`, sequences go through JAX several at a time. Either way, each bucket has one compiled shape."""
+    bucket = length_bucket(max(map(len, sequences)))
+    size = stack_size(bucket) if stacked else 1
+    tokens = esm.tokenize([*sequences, *[""] * (-len(sequences) % size)], bucket)
+    maps = jax.device_get([esm.contact_logits(parameters, stack) for stack in tokens.reshape(-1, size, bucket + 2)])
+    return [maps[row // size][row % size, : len(text), : len(text)] for row, text in enumerate(sequences)]
 
-    def _stack(self, sequences: Sequence[str], couplings: Sequence[Floats], bucket: int, size: int) -> list[Structure]:
-        spare = size - len(sequences)
-        tokens = esm.tokenize([*sequences, *[""] * spare], bucket)
-        maps = np.asarray(esm.contact_logits(self._parameters, tokens))
-        logits = [with_coevolution(maps[row, : len(z), : len(z)], z) for row, z in enumerate(couplings)]
-        problems = []
-        for sequence, odds in zip(sequences, logits, strict=True):
-            restraints = make_restraints(sequence, odds)
-            problems.append((starting_chains(restraints, bucket, self._seed), pad_restraints(restraints, bucket)))
-        stack = jax.tree.map(lambda *parts: jnp.asarray(np.stack(parts)), *problems, *problems[-1:] * spare)
-        structures = []
-        for sequence, odds, padded in zip(sequences, logits, np.asarray(fold(*stack)), strict=False):
-            models = padded[:, : len(sequence)]
-            positions = models[0] - models[0, :, 1].mean(0)
-            positions[[letter == "G" for letter in sequence], ATOM_NAMES.index("CB")] = np.nan
-            scores = confidence(models, odds).astype(np.float32)
-            structures.append(Structure((sequence,), ATOM_NAMES, positions, scores, REMARKS))
-        return structures
+
+def make_problem(sequence: str, logits: Floats, couplings: Floats, seed: int) -> Problem:
+    """`logits` are the sequence's `contacts`, and `couplings` its alignment's `coupling_scores`."""
+    odds, bucket = with_coevolution(logits, couplings), length_bucket(len(sequence))
+    restraints = make_restraints(sequence, odds)
+    return Problem(sequence, odds, starting_chains(restraints, bucket, seed), pad_restraints(restraints, bucket))
+
+
+def fold_problems(problems: Sequence[Problem], stacked: bool) -> list[Floats]:
+    """Each one's models, best first. All are of one bucket."""
+    size = stack_size(len(problems[0].restraints.present)) if stacked else 1
+    filled = [
+        (problem.starts, problem.restraints) for problem in (*problems, *[problems[-1]] * (-len(problems) % size))
+    ]
+    stacks = (
+        jax.tree.map(lambda *parts: np.stack(parts), *filled[at : at + size]) for at in range(0, len(filled), size)
+    )
+    models = jax.device_get([fold(*stack) for stack in stacks])
+    return [models[row // size][row % size, :, : len(problem.sequence)] for row, problem in enumerate(problems)]
+
+
+def make_structure(sequence: str, odds: Floats, models: Floats) -> Structure:
+    positions = models[0] - models[0, :, 1].mean(0)
+    positions[[letter == "G" for letter in sequence], ATOM_NAMES.index("CB")] = np.nan
+    return Structure((sequence,), ATOM_NAMES, positions, confidence(models, odds).astype(np.float32), REMARKS)

@@ -1,9 +1,12 @@
 """The draft model's stages: thin shells round the coevolution analysis and the model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hybrid.cluster.frameworks import prepare_jax
+from hybrid.cluster.kernels import Kernels
+from hybrid.fold.draft.buckets import length_bucket
 from hybrid.fold.draft.weights import find_checkpoint
 from hybrid.fold.msa import Msa
 from hybrid.fold.search.stages import Align, Target
@@ -11,8 +14,8 @@ from hybrid.fold.store import Slot, Summary, bundle
 from hybrid.pipelines import Artifacts, Context
 
 if TYPE_CHECKING:
+    from hybrid.fold.draft.model import Problem
     from hybrid.fold.draft.restraints import Floats
-    from hybrid.fold.structure import Structure
 
 # Raise it when a change to the code changes a structure, so that a resumed run does not mix old with new.
 VERSION = 2
@@ -24,13 +27,29 @@ class Features:
     slot: Slot
     homologs: int
     couplings: "Floats"
+    logits: "Floats | None" = None
+
+    def bucket(self) -> int:
+        return length_bucket(len(self.sequence))
+
+
+@dataclass(frozen=True)
+class Restrained:
+    slot: Slot
+    homologs: int
+    problem: "Problem"
+
+    def bucket(self) -> int:
+        return length_bucket(len(self.problem.sequence))
 
 
 @dataclass(frozen=True)
 class Folded:
     slot: Slot
     homologs: int
-    structure: "Structure"
+    sequence: str
+    odds: "Floats"
+    models: "Floats"
 
 
 class Featurize(Align):
@@ -40,27 +59,79 @@ class Featurize(Align):
         return Features(target.chains[0], target.slot, msa.homologs, coupling_scores(msa.unpaired[0]))
 
 
+def _stacks(kernels: Kernels, device: str, context: Context, part: str, disagreement: Callable[[], float]) -> bool:
+    """The tuned path is a stack of proteins, which a GPU needs to be busy. A CPU gains nothing from it."""
+    from hybrid.fold.draft.selfcheck import passes
+
+    if kernels == "auto" and device == "gpu":
+        return passes(part, disagreement, context.warn, context.restarts)
+    return kernels == "tuned"
+
+
 @dataclass
-class Predict:
+class Contacts:
     esm: str
+    kernels: Kernels = "auto"
 
     def setup(self, context: Context) -> None:
         device = prepare_jax(context.device, context.warn)
-        from hybrid.fold.draft.model import DraftModel
+        from hybrid.fold.draft.esm import load_parameters
+        from hybrid.fold.draft.selfcheck import contacts_disagreement
 
-        self.model = DraftModel(find_checkpoint(self.esm), context.seed, stacked=device == "gpu")
+        self.parameters = load_parameters(find_checkpoint(self.esm))
+        self.stacked = _stacks(
+            self.kernels, device, context, "contacts", lambda: contacts_disagreement(self.parameters)
+        )
 
-    def __call__(self, batch: list[Features]) -> list[Folded]:
-        structures = self.model.predict([item.sequence for item in batch], [item.couplings for item in batch])
-        return [Folded(item.slot, item.homologs, one) for item, one in zip(batch, structures, strict=True)]
+    def __call__(self, batch: list[Features]) -> list[Features]:
+        from hybrid.fold.draft.model import contacts
+
+        maps = contacts(self.parameters, [item.sequence for item in batch], self.stacked)
+        return [replace(item, logits=logits) for item, logits in zip(batch, maps, strict=True)]
+
+
+class Restrain:
+    def setup(self, context: Context) -> None:
+        self.seed = context.seed
+
+    def __call__(self, batch: list[Features]) -> list[Restrained]:
+        from hybrid.fold.draft.model import make_problem
+
+        results = []
+        for item in batch:
+            assert item.logits is not None
+            problem = make_problem(item.sequence, item.logits, item.couplings, self.seed)
+            results.append(Restrained(item.slot, item.homologs, problem))
+        return results
+
+
+@dataclass
+class Predict:
+    kernels: Kernels = "auto"
+
+    def setup(self, context: Context) -> None:
+        device = prepare_jax(context.device, context.warn)
+        from hybrid.fold.draft.selfcheck import folding_disagreement
+
+        self.stacked = _stacks(self.kernels, device, context, "folding", folding_disagreement)
+
+    def __call__(self, batch: list[Restrained]) -> list[Folded]:
+        from hybrid.fold.draft.model import fold_problems
+
+        folded = fold_problems([item.problem for item in batch], self.stacked)
+        return [
+            Folded(item.slot, item.homologs, item.problem.sequence, item.problem.odds, models)
+            for item, models in zip(batch, folded, strict=True)
+        ]
 
 
 class Finish:
     def __call__(self, batch: list[Folded]) -> list[Artifacts]:
-        return [
-            Artifacts(
-                {item.slot.outputs: bundle({"structures/{id}.pdb": item.structure.pdb()})},
-                Summary(item.homologs, confidence=round(float(item.structure.confidence.mean()), 1), model="draft"),
-            )
-            for item in batch
-        ]
+        from hybrid.fold.draft.model import make_structure
+
+        results = []
+        for item in batch:
+            structure = make_structure(item.sequence, item.odds, item.models)
+            summary = Summary(item.homologs, confidence=round(float(structure.confidence.mean()), 1), model="draft")
+            results.append(Artifacts({item.slot.outputs: bundle({"structures/{id}.pdb": structure.pdb()})}, summary))
+        return results

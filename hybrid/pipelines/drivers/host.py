@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hybrid.cluster.frameworks import cap_gpu_memory
 from hybrid.cluster.machine import is_short_of_memory
 from hybrid.cluster.needs import first_problem
 from hybrid.cluster.utilisation import Sample, Sampler
@@ -109,6 +110,8 @@ class Host:
         )
         try:
             if self._own_process:
+                if 0 < place.gpus < 1:
+                    cap_gpu_memory(place.gpus)
                 blueprint.surroundings.enter()
             if problem := first_problem(blueprint.needs):
                 raise UsageError(f"node {socket.gethostname()} {problem}")

@@ -116,6 +116,7 @@ class Scheduler:
         if flow.end:
             return min(pool.next_deadline for pool in self.pools.values())
         times = [flow.root.deadline, flow.graph.boot_after, flow.short_of_memory_until, *self._faults.wake_times()]
+        times += self._elastic.wake_times()
         times += [scope.deadline for scope in flow.scopes.values()]
         for pool in self.pools.values():
             if pool.spec.wait:

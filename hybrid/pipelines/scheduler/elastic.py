@@ -13,6 +13,8 @@ _BALANCE_SECONDS = 0.25
 _HEADROOM = 1.25
 _LEAST_LINGER = 10.0
 _LINGER_PER_STARTUP = 10
+# A GPU that is given back may go to another job, or cost a node's boot to get again.
+_LEAST_GPU_LINGER = 120.0
 _WANT_SECONDS = 5.0
 # A new node takes minutes to come, so it is asked for only if each of its cores or GPUs would have this much to do.
 _WORTH_A_NODE = 60.0
@@ -31,7 +33,9 @@ class Elastic:
             self._balanced = now
             self._balance()
             self._retire()
-        pools = [pool for pool in self._pools if pool.spec.local or not local_only]
+        for pool in self._pools:
+            self._release_if_starved(pool)
+        pools = [pool for pool in self._pools if (pool.spec.local or not local_only) and not self._is_released(pool)]
         # Ray places GPU shares as they come, so the largest go first, as in placement.
         for pool in sorted(pools, key=lambda one: -one.place.gpus):
             while len(pool.replicas) < pool.place.least and not pool.disabled:
@@ -39,6 +43,31 @@ class Elastic:
         for pool in pools:
             while self._needs_replica(pool):
                 self._decisions.append(Launch(pool.launch(now).id))
+
+    def wake_times(self) -> list[float]:
+        return [self._release_at(pool) for pool in self._pools]
+
+    def _release_if_starved(self, pool: Pool) -> None:
+        """Hold no GPU through hours of work upstream, such as a search. The next item brings the replicas back.
+
+        They do start with the run, so that a broken set-up shows at once and a short wait hides their start-up.
+        """
+        flow = self._flow
+        has_feedback = any(pool.name in (*link.publishers, *link.readers) for link in flow.graph.feedback)
+        if not (pool.place.gpus and pool.spec.follows_machine) or flow.plan.serial or flow.graph.scoped or has_feedback:
+            return
+        is_starved = not (pool.inbox.items or pool.busy or pool.starting) and any(pool.launches.values())
+        pool.starved_since = min(pool.starved_since, flow.now) if is_starved else math.inf
+        if self._is_released(pool):
+            for replica in list(pool.replicas.values()):
+                pool.remove(replica)
+                self._decisions.append(Kill(replica.id))
+
+    def _release_at(self, pool: Pool) -> float:
+        return pool.starved_since + max(_LEAST_GPU_LINGER, _LINGER_PER_STARTUP * pool.startup_seconds)
+
+    def _is_released(self, pool: Pool) -> bool:
+        return self._flow.now >= self._release_at(pool)
 
     def _needs_replica(self, pool: Pool) -> bool:
         if len(pool.replicas) >= min(pool.place.most, pool.useful) or pool.idle or self._flow.is_short_of_memory:
@@ -108,6 +137,7 @@ class Elastic:
                 if not flow.input_ended and flow.now >= _WORTH_A_NODE and pool.inbox.items > len(pool.replicas):
                     replicas = max(replicas, 2 * len(pool.busy))
                 replicas = math.ceil(min(replicas, pool.useful))
+            replicas *= not self._is_released(pool)
             cpus += replicas * pool.place.held
             gpus += replicas * pool.place.members * pool.place.gpus
         if not all(pool.costs.calls for pool in self._pools):

@@ -87,6 +87,8 @@ class Pool:
         self.next_deadline = math.inf
         """No call passes its time limit before this."""
         self.disabled = False
+        self.starved_since = math.inf
+        """From when nothing has been on its way to a stage that gives its GPUs back after a while."""
         self.clock = 0.0
         """Core-seconds used, divided by weight."""
         self.saved_at = -math.inf

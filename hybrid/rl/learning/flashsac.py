@@ -5,7 +5,6 @@ Batch normalisation works in a critic only if it sees (s, a) and (s′, a′) as
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,6 @@ from hybrid.rl.learning.networks import Network, to_array
 from hybrid.rl.learning.replay import Transitions
 from hybrid.rl.learning.sac import SAC
 from hybrid.rl.learning.team import Team
-from hybrid.rl.rollout import Rollout
 from hybrid.rl.settings import SACSettings
 from hybrid.rl.tasks.task import Shapes
 
@@ -125,7 +123,8 @@ class FlashSAC(SAC):
         self, shapes: Shapes, settings: SACSettings, seed: int, device: str = "cpu", team: Team | None = None
     ) -> None:
         super().__init__(shapes, settings, seed, device, team)
-        self._projections = dict(zip(self.optimisers, map(Projection, (self.critics, self.actor)), strict=True))
+        self._projections: dict[nn.Module, Projection]
+        self._projections = {network: Projection(network) for network in (self.critics, self.actor)}
         self._statistics = [buffer for part in (self.actor, self.critics, self.targets) for buffer in part.buffers()]
 
     def network(self, inputs: int, hidden: tuple[int, ...], outputs: int) -> Network:
@@ -143,8 +142,8 @@ class FlashSAC(SAC):
     def reward_scale(self) -> Tensor:
         return torch.maximum(self.returns.variance[0].sqrt(), self.returns.peak / self.support).clamp(min=1e-8)
 
-    def constrain(self, optimiser: torch.optim.Optimizer) -> None:
-        self._projections[optimiser]()
+    def constrain(self, network: nn.Module) -> None:
+        self._projections[network]()
 
     def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Both critics learn from whichever target network expects less."""
@@ -165,11 +164,10 @@ class FlashSAC(SAC):
         target_entropy = self.action_size * 0.5 * math.log(2 * math.pi * math.e * _TARGET_STD**2)
         return self.soft_objective(torch.minimum(*q), log_prob, target_entropy)
 
-    def update(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        before = [statistic.clone() for statistic in self._statistics]
-        figures = super().update(rollouts)
-        self.team.average(self._statistics)
+    def _train(self, count: int, phase: int) -> None:
+        before = torch.cat(self._statistics)
+        super()._train(count, phase)
+        self.team.average([after := torch.cat(self._statistics)])
         # Skipping a step does not undo what its forward pass did to the running statistics.
-        if figures["skipped_steps"]:
-            torch._foreach_copy_(self._statistics, before)
-        return figures
+        kept = before.where(self._log[:, 3].any(), after)
+        torch._foreach_copy_(self._statistics, torch.split(kept, [len(buffer) for buffer in self._statistics]))

@@ -55,13 +55,11 @@ class Normaliser(nn.Module):
         """With a `team`, each member gives its own observations, and all end up with the same moments."""
         mean = obs.mean(dim=0)
         count, mean, variance = (team or Team()).pool(len(obs), mean, (obs - mean).square().mean(dim=0))
-        if not torch.isfinite(variance).all():
-            return
-        mean, variance = mean.to(self.mean.device), variance.to(self.mean.device)
-        self.count += count
+        is_finite = variance.isfinite().all()
+        self.count += count * is_finite
         share, shift = count / self.count, mean - self.mean
-        self.variance += share * (variance - self.variance + (1 - share) * shift.square())
-        self.mean += share * shift
+        self.variance += (share * (variance - self.variance + (1 - share) * shift.square())).where(is_finite, 0)
+        self.mean += (share * shift).where(is_finite, 0)
 
 
 class _Tanh(nn.Module):
@@ -81,7 +79,7 @@ class Network(nn.Module):
     def forward(self, x: Tensor, *mode: bool, rows: slice | None = None) -> Tensor:
         """`mode` is for the trunk. With `rows`, the rest of the batch serves only to normalise those."""
         if self.mixed_precision:
-            with torch.autocast(x.device.type, torch.bfloat16):
+            with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
                 x = self.trunk(x, *mode)
         else:
             x = self.trunk(x, *mode)
@@ -134,16 +132,15 @@ class Critic(nn.Module):
         """Follow the targets' scale while leaving every prediction as it was (PopArt: van Hasselt et al. 2016)."""
         variance, mean = torch.var_mean(targets, correction=0)
         _, mean, variance = team.pool(len(targets), mean, variance)
-        if not torch.isfinite(variance):
-            return
-        self.updates += 1
+        is_finite = variance.isfinite()
+        self.updates += is_finite
         share, gap = (1 / self.updates).clamp(min=0.05), mean - self.shift
-        shift = self.shift + share * gap
+        shift = (self.shift + share * gap).where(is_finite, self.shift)
         scale = (torch.lerp(self.scale.square(), variance, share) + share * (1 - share) * gap.square()).sqrt()
-        scale = scale.clamp(min=1e-2)
+        scale = scale.clamp(min=1e-2).where(is_finite, self.scale)
         head = self.net.head
         head.weight.mul_(self.scale / scale)
-        head.bias.mul_(self.scale).add_(self.shift - shift).div_(scale)
+        head.bias.mul_(self.scale / scale).add_((self.shift - shift) / scale)
         self.shift.copy_(shift)
         self.scale.copy_(scale)
 

@@ -1,5 +1,6 @@
 """What PPO and APPO share: the networks, the clipped objective and its optimisation."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from hybrid.rl.arrays import Array
 from hybrid.rl.layers import Activation, Chain, Layer
+from hybrid.rl.learning.adam import Adam
 from hybrid.rl.learning.learner import Learner
 from hybrid.rl.learning.networks import Actor, Critic, Normaliser, frozen_linear, kl_divergence, log_prob, to_array
+from hybrid.rl.learning.staging import Staging
 from hybrid.rl.learning.team import Team
 from hybrid.rl.policy import GaussianPolicy
 from hybrid.rl.rollout import Rollout
@@ -22,16 +25,22 @@ _RATE_STEP, _KL_BAND, _MIN_RATE, _MAX_RATE = 1.1, 1.2, 1e-5, 1e-2
 
 
 class Experience(NamedTuple):
-    """Rollouts side by side on the learner's device. [time, env, ...], as in `Rollout`."""
+    """Rollouts side by side on the learner's device: [time, env, ...]. Observations are normalised."""
 
     obs: Tensor
+    next_obs: Tensor
+    """The episode's final observation, if the step ended it."""
     action: Tensor
     log_prob: Tensor
     reward: Tensor
     terminated: Tensor
-    truncated: Tensor
-    final_obs: Tensor
-    """[time, env, n], and meaningful only where `truncated` is set."""
+    ended: Tensor
+    """By a termination or by a time limit."""
+
+
+def _columns(rollout: Rollout) -> list[Array]:
+    outcome = [rollout.reward, rollout.terminated, rollout.terminated | rollout.truncated]
+    return [rollout.obs[:-1], rollout.next_obs(), rollout.action, rollout.log_prob, *outcome]
 
 
 class Samples(NamedTuple):
@@ -52,7 +61,7 @@ class OnPolicy(Learner):
     def __init__(
         self, shapes: Shapes, settings: PPOSettings, seed: int, device: str = "cpu", team: Team | None = None
     ) -> None:
-        super().__init__(shapes, seed, device, team)
+        super().__init__(shapes, settings.learning_rate, seed, device, team)
         self.settings = settings
         hidden, activation = settings.hidden, settings.activation
         with self._seeded():
@@ -61,42 +70,62 @@ class OnPolicy(Learner):
         self.normaliser = Normaliser(shapes.critic_obs_size)
         self.modules = nn.ModuleDict({"actor": self.actor, "critic": self.critic, "normaliser": self.normaliser})
         self.modules.to(self.device)
-        self.optimiser = torch.optim.Adam(self.modules.parameters(), settings.learning_rate, eps=1e-5, fused=True)
-        self.optimisers = [self.optimiser]
-        self.learning_rate = settings.learning_rate
-        self.objective: Callable[[Samples, Tensor], tuple[Tensor, Tensor]] = self.loss
+        self.optimisers = [Adam(list(self.modules.parameters()), epsilon=1e-5)]
+        self._compile_losses(False)
 
-    def use_compiler(self, on: bool) -> None:
-        self.objective = torch.compile(self.loss) if on else self.loss
+        self._widths = [shapes.critic_obs_size, shapes.critic_obs_size, len(shapes.actions.low), 1, 1, 1, 1]
+        self._staging = Staging(_columns, sum(self._widths), self.device)
+        envs = math.ceil(settings.envs / self.team.size)
+        self._rounds = torch.empty(settings.replay, settings.horizon, envs, sum(self._widths), device=self.device)
+        """The last few rounds of rollouts, in a ring."""
+        self._stored = 0
+        self._order = torch.empty(settings.epochs, self._rounds[..., 0].numel(), dtype=torch.int64, device=self.device)
+        self._log = torch.empty(settings.epochs * settings.minibatches, 4, device=self.device)
 
-    def rehearse(self) -> Tensor:
-        settings, actions = self.settings, len(self.shapes.actions.low)
-        rows = settings.envs * settings.horizon * settings.replay // settings.minibatches // self.team.size
-        sizes = [(self.shapes.critic_obs_size,), (actions,), (), (actions,), (), ()]
-        batch = Samples(*(torch.randn(rows, *size, device=self.device) for size in sizes))
-        return self.objective(batch, self.actor.log_std.detach().clone())[0]
+    def _compile_losses(self, on: bool) -> None:
+        self.objective: Callable[[Samples, Tensor], tuple[Tensor, Tensor]]
+        self.objective = torch.compile(self.loss, dynamic=False) if on else self.loss
+
+    def _carried(self) -> list[Tensor]:
+        return []
 
     @abstractmethod
-    def samples(self, fresh: Experience) -> Samples:
-        """The algorithm: what to train on, with which advantages, given the newest experience."""
+    def samples(self, batch: Experience) -> Samples:
+        """The algorithm: what to train on, with which advantages."""
 
-    def update(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        fresh = self.upload(rollouts)
-        with torch.no_grad():
-            samples = Samples(*(column.flatten(0, 1) for column in self.samples(fresh)))
-        figures = self._optimise(samples)
+    def launch(self, rollouts: Sequence[Rollout]) -> None:
+        packed, generator = self._staging.pack(rollouts), self._random()
+        for order in self._order:
+            torch.randperm(len(order), generator=generator, out=order)
+        self._store(fresh := self._staging.upload(packed()))
+        self._run(self._train)
         # Only now, so that the update saw observations just as the acting policy did.
-        self.normaliser.update(fresh.obs[:-1].flatten(0, 1), self.team)
+        self.normaliser.update(fresh[..., : self.shapes.critic_obs_size].flatten(0, 1), self.team)
         self.updates += 1
-        return figures
 
-    def values(self, batch: Experience, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The value of each state, and of the state that followed it in the same episode. `obs` is normalised."""
-        values = self.critic(obs)
-        following = values[1:].masked_fill(batch.terminated, 0.0)
+    def _store(self, fresh: Tensor) -> None:
+        """Collectors may differ by an environment, so a round is cut or wrapped round to the one size.
+
+        The first round stands in for those before it.
+        """
+        slots, _, envs, _ = self._rounds.shape
+        if fresh.shape[1] != envs:
+            fresh = fresh[:, torch.arange(envs, device=self.device) % fresh.shape[1]]
+        (self._rounds[self._stored % slots] if self._stored else self._rounds).copy_(fresh)
+        self._stored += 1
+
+    def experience(self) -> Experience:
+        rounds = self._rounds.transpose(0, 1).flatten(1, 2)
+        obs, next_obs, action, *scalars = torch.split(rounds, self._widths, dim=2)
+        log_prob, reward, terminated, ended = (column[..., 0] for column in scalars)
+        return Experience(
+            self.normaliser(obs), self.normaliser(next_obs), action, log_prob, reward, terminated > 0, ended > 0
+        )
+
+    def values(self, batch: Experience) -> tuple[Tensor, Tensor]:
+        """The value of each state, and of the state that followed it in the same episode."""
         # A time limit is not the end of the world: the episode would have gone on from its final observation.
-        following[batch.truncated] = self.critic(self.normaliser(batch.final_obs[batch.truncated]))
-        return values[:-1], following
+        return self.critic(batch.obs), self.critic(batch.next_obs).masked_fill(batch.terminated, 0.0)
 
     def loss(self, batch: Samples, old_log_std: Tensor) -> tuple[Tensor, Tensor]:
         """The loss (Schulman et al. 2017, eq. 9), and its KL divergence, policy and value terms for the log."""
@@ -112,56 +141,44 @@ class OnPolicy(Learner):
             kl = kl_divergence(batch.old_mean, old_log_std, mean, log_std)
             return loss, torch.stack([kl, policy_loss, value_loss])
 
-    def _optimise(self, samples: Samples) -> dict[str, float]:
-        settings, advantage = self.settings, samples.advantage
+    def _train(self) -> None:
+        settings, (optimiser,) = self.settings, self.optimisers
+        with torch.no_grad():
+            samples = Samples(*(column.flatten(0, 1) for column in self.samples(self.experience())))
+        advantage = samples.advantage
         _, mean, variance = self.team.pool(len(advantage), advantage.mean(), advantage.std(correction=0).square())
         samples = samples._replace(advantage=(advantage - mean) / (variance.sqrt() + 1e-8))
         self.critic.rescale(samples.value_target, self.team)
         old_log_std = self.actor.log_std.detach().clone()
-        parameters = list(self.modules.parameters())
-        rng = np.random.default_rng([self.seed, self.updates])
-        log, skipped = [], 0
-        for _ in range(settings.epochs):
-            order = torch.from_numpy(rng.permutation(len(advantage))).to(self.device)
-            for rows in order.tensor_split(settings.minibatches):
-                loss, terms = self.objective(
-                    Samples(*(column.index_select(0, rows) for column in samples)), old_log_std
-                )
-                self.optimiser.zero_grad()
-                loss.backward()  # type: ignore[no-untyped-call]
-                # The terms too, so that every learner skips the same steps and moves its rate the same way.
-                self.team.average([*(one.grad for one in parameters if one.grad is not None), terms])
-                norm = nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm, foreach=self.device.type != "mps")
-                # The one wait for the device in each step.
-                figures = torch.cat([terms, norm[None]]).tolist()
-                if not np.isfinite(figures).all():
-                    skipped += 1
-                    continue
-                self._adapt_learning_rate(kl=figures[0])
-                self.optimiser.step()
-                log.append(figures)
-        means = np.mean(log, axis=0).tolist() if log else [np.nan] * 4
+        size = len(advantage) // settings.minibatches
+        for rows, log in zip(self._order[:, : size * settings.minibatches].reshape(-1, size), self._log, strict=True):
+            loss, terms = self.objective(Samples(*(column.index_select(0, rows) for column in samples)), old_log_std)
+            gradients, terms = torch.autograd.grad(loss, optimiser.parameters), terms.detach()
+            # The terms too, so that every learner skips the same steps and moves its rate the same way.
+            self.team.average([*gradients, terms])
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            skip = ~log.copy_(torch.cat([terms, norm[None]])).isfinite().all()
+            if settings.target_kl:
+                self._adapt_learning_rate(kl=terms[0].masked_fill(skip, math.nan))
+            clipped = torch._foreach_mul(gradients, (settings.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+            optimiser.step(clipped, self.learning_rate, skip)
+
+    def _adapt_learning_rate(self, kl: Tensor) -> None:
+        target, rate = self.settings.target_kl, self.learning_rate
+        lower, higher = (rate / _RATE_STEP).clamp(min=_MIN_RATE), (rate * _RATE_STEP).clamp(max=_MAX_RATE)
+        rate.copy_(lower.where(kl > target * _KL_BAND, higher.where(kl < target / _KL_BAND, rate)))
+
+    def figures(self) -> dict[str, float]:
+        scalars = [self.learning_rate, self.actor.log_std.detach().exp().mean()]
+        *log, rate, action_std = torch.cat([self._log.flatten(), torch.stack(scalars)]).tolist()
+        taken = [row for row in np.reshape(log, self._log.shape) if np.isfinite(row).all()]
+        means = np.mean(taken, axis=0).tolist() if taken else [np.nan] * 4
         return {
             **dict(zip(("kl", "policy_loss", "value_loss", "grad_norm"), means, strict=True)),
-            "learning_rate": self.learning_rate,
-            "action_std": self.actor.log_std.detach().exp().mean().item(),
-            "skipped_steps": skipped,
+            "learning_rate": rate,
+            "action_std": action_std,
+            "skipped_steps": len(self._log) - len(taken),
         }
-
-    def _adapt_learning_rate(self, kl: float) -> None:
-        target = self.settings.target_kl
-        if target and kl > target * _KL_BAND:
-            self.learning_rate = max(self.learning_rate / _RATE_STEP, _MIN_RATE)
-        elif target and kl < target / _KL_BAND:
-            self.learning_rate = min(self.learning_rate * _RATE_STEP, _MAX_RATE)
-        self.optimiser.param_groups[0]["lr"] = self.learning_rate
-
-    def upload(self, rollouts: Sequence[Rollout]) -> Experience:
-        columns = [
-            [rollout.next_obs() if name == "final_obs" else getattr(rollout, name) for rollout in rollouts]
-            for name in Experience._fields
-        ]
-        return Experience(*(torch.from_numpy(np.concatenate(parts, axis=1)).to(self.device) for parts in columns))
 
     def policy(self) -> GaussianPolicy:
         size, network = self.shapes.obs_size, self.actor.mean
@@ -174,9 +191,9 @@ class OnPolicy(Learner):
         return GaussianPolicy(size, self.shapes.actions, Chain(layers), head, log_std)
 
     def state(self) -> dict[str, Array]:
-        return super().state() | {"learning_rate": np.array(self.learning_rate)}
+        return super().state() | {"learning_rate": np.array(self.learning_rate.item())}
 
     def restore(self, state: Mapping[str, Array]) -> None:
         super().restore(state)
         if self.settings.target_kl:
-            self.learning_rate = float(state["learning_rate"])
+            self.learning_rate.fill_(float(state["learning_rate"]))

@@ -7,9 +7,6 @@ from hybrid.rl.learning.targets import gae
 class PPO(OnPolicy):
     """Trains once on rollouts that the current policy made."""
 
-    def samples(self, fresh: Experience) -> Samples:
-        obs = self.normaliser(fresh.obs)
-        values, next_values = self.values(fresh, obs)
-        ended = fresh.terminated | fresh.truncated
-        targets = gae(fresh.reward, values, next_values, ended, self.settings.gamma, self.settings.lam)
-        return Samples(obs[:-1], fresh.action, fresh.log_prob, self.actor(obs[:-1]), *targets)
+    def samples(self, batch: Experience) -> Samples:
+        targets = gae(batch.reward, *self.values(batch), batch.ended, self.settings.gamma, self.settings.lam)
+        return Samples(batch.obs, batch.action, batch.log_prob, self.actor(batch.obs), *targets)

@@ -1,11 +1,6 @@
-"""The replay buffer: a ring of transitions on the learner's device.
+"""The replay buffer: a ring of transitions on the learner's device."""
 
-Uploads and the gathering of batches run on a stream of their own, so on a GPU they overlap with training. A CPU runs
-the same code with torch's stand-ins for streams and events, which do nothing.
-"""
-
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +25,8 @@ class Transitions(NamedTuple):
     """Of the value of `next_obs`: γ for each step, and 0 after a termination, but not after a time limit."""
 
 
-def as_rows(rollout: Rollout, gamma: float, span: int) -> Tensor:
-    """A row for each step, with the fields of `Transitions` side by side.
+def transition_columns(rollout: Rollout, gamma: float, span: int) -> list[Array]:
+    """The fields of `Transitions` for each step, [time, env, ...].
 
     A transition takes in `span` steps, or fewer where its episode or the rollout ends.
     """
@@ -42,8 +37,7 @@ def as_rows(rollout: Rollout, gamma: float, span: int) -> Tensor:
         reward[:-1] = rollout.reward[:-1] + np.where(goes_on, gamma * reward[1:], 0)
         discount[:-1] = np.where(goes_on, gamma * discount[1:], discount[:-1])
         next_obs[:-1] = np.where(goes_on[..., None], next_obs[1:], next_obs[:-1])
-    columns = [rollout.obs[:-1], next_obs, rollout.action, reward[..., None], discount[..., None]]
-    return torch.from_numpy(np.concatenate(columns, axis=-1, dtype=np.float32)).flatten(0, 1)
+    return [rollout.obs[:-1], next_obs, rollout.action, reward, discount]
 
 
 class Replay:
@@ -58,11 +52,6 @@ class Replay:
                 "which it does not have free; lower it"
             ) from error
         self._length = self._next = 0
-        self._has_streams = device.type in ("cuda", "xpu")
-        self._backend: Any = torch.get_device_module(device if self._has_streams else "cpu")
-        self._side = self._backend.Stream()
-        # Two, so that one can be filled while the other is still being read. Each event marks the end of that.
-        self._staging = [(torch.empty(0, self.width), self._backend.Event()) for _ in range(2)]
 
     def __len__(self) -> int:
         return self._length
@@ -72,44 +61,20 @@ class Replay:
         return Transitions(obs, next_obs, action, reward[:, 0], discount[:, 0])
 
     def add(self, rows: Tensor) -> None:
-        """Start to copy rows from the CPU over the oldest ones. Does not wait for the device."""
+        """Write rows that are on the device over the oldest ones."""
         capacity = len(self._rows)
         rows = rows[-capacity:]
-        buffer, copied = self._staging.pop(0)
-        copied.synchronize()
-        if len(buffer) < len(rows):
-            buffer = torch.empty(rows.shape, pin_memory=self._has_streams)
-        staged = buffer[: len(rows)].copy_(rows)
         before_end = min(len(rows), capacity - self._next)
-        with self._backend.stream(self._side):
-            self._rows[self._next : self._next + before_end].copy_(staged[:before_end], self._has_streams)
-            self._rows[: len(rows) - before_end].copy_(staged[before_end:], self._has_streams)
-            copied.record()
-        self._staging.append((buffer, copied))
+        self._rows[self._next : self._next + before_end] = rows[:before_end]
+        self._rows[: len(rows) - before_end] = rows[before_end:]
         self._next, self._length = (self._next + len(rows)) % capacity, min(self._length + len(rows), capacity)
 
-    def batches(self, count: int, size: int, generator: torch.Generator) -> Iterator[Transitions]:
-        """Uniform samples. Each is gathered while the one before is in use, and is good until the next is asked for."""
-        main, buffers = self._backend.current_stream(), self._rows.new_empty(2, size, self.width)
-
-        def gather(number: int) -> None:
-            # Training may still be reading this buffer's last batch.
-            self._side.wait_stream(main)
-            with self._backend.stream(self._side):
-                chosen = torch.randint(self._length, (size,), generator=generator, device=self._rows.device)
-                torch.index_select(self._rows, 0, chosen, out=buffers[number % 2])
-
-        if count:
-            gather(0)
-        for number in range(count):
-            main.wait_stream(self._side)
-            if number + 1 < count:
-                gather(number + 1)
-            yield self.split(buffers[number % 2])
+    def gather(self, places: Tensor) -> Transitions:
+        """`places` are below the buffer's length."""
+        return self.split(self._rows.index_select(0, places))
 
     def state(self) -> dict[str, Array]:
         """On a CPU the rows are not copied, so they must be used before the next `add`."""
-        self._backend.current_stream().wait_stream(self._side)
         return {"replay/rows": self._rows[: self._length].cpu().numpy(), "replay/next": np.array(self._next)}
 
     def restore(self, rows: Array, oldest: int) -> None:
@@ -117,7 +82,5 @@ class Replay:
         capacity = len(self._rows)
         if len(rows) != capacity:
             rows, oldest = np.concatenate([rows[oldest:], rows[:oldest]])[-capacity:], min(len(rows), capacity)
-        self._backend.current_stream().wait_stream(self._side)
         self._rows[: len(rows)] = torch.from_numpy(np.require(rows, requirements="W"))
-        self._side.wait_stream(self._backend.current_stream())
         self._length, self._next = len(rows), oldest % capacity

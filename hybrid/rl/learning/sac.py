@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from hybrid.rl.arrays import Array
 from hybrid.rl.layers import Affine, Layer
+from hybrid.rl.learning.adam import Adam
 from hybrid.rl.learning.distributions import project, squashed_sample
 from hybrid.rl.learning.learner import Learner
 from hybrid.rl.learning.networks import Network, Normaliser, to_array
-from hybrid.rl.learning.replay import Replay, Transitions, as_rows
+from hybrid.rl.learning.replay import Replay, Transitions, transition_columns
+from hybrid.rl.learning.staging import Staging
 from hybrid.rl.learning.team import Team
 from hybrid.rl.policy import SquashedPolicy
 from hybrid.rl.rollout import Rollout
@@ -26,6 +28,9 @@ from hybrid.rl.tasks.task import Shapes
 
 Loss = Callable[[Transitions, Tensor], tuple[Tensor, Tensor]]
 """From a batch and standard normal noise to a loss, and two figures for the log."""
+
+# A longer update is made in parts, which bounds its graph and the random numbers that are drawn ahead.
+_MOST_STEPS = 64
 
 
 class Returns(Normaliser):
@@ -39,11 +44,14 @@ class Returns(Normaliser):
 
     def observe(self, returns: Tensor) -> None:
         self.update(returns[:, None])
-        self.peak.clamp_(min=returns.abs().max().item())
+        self.peak.clamp_(min=returns.abs().max())
 
 
 class SAC(Learner):
-    """An update stores a round of rollouts, and takes the gradient steps that `update_ratio` allots to them."""
+    """An update takes the gradient steps that `update_ratio` allots to a round of rollouts, and then stores them.
+
+    In that order, the rollouts are packed while the device trains.
+    """
 
     log_std_range: ClassVar[tuple[float, float]]
     support: ClassVar[float]
@@ -54,7 +62,7 @@ class SAC(Learner):
     def __init__(
         self, shapes: Shapes, settings: SACSettings, seed: int, device: str = "cpu", team: Team | None = None
     ) -> None:
-        super().__init__(shapes, seed, device, team)
+        super().__init__(shapes, settings.learning_rate, seed, device, team)
         self.settings, self.action_size = settings, len(shapes.actions.low)
         self.batch_size = settings.batch // self.team.size
         self.replay = Replay(settings.replay_size, shapes, self.device)
@@ -68,22 +76,24 @@ class SAC(Learner):
         parts = ("actor", "critics", "targets", "temperature", "returns")
         self.modules = nn.ModuleDict({name: getattr(self, name) for name in parts}).to(self.device)
         self.atoms = torch.linspace(-self.support, self.support, settings.atoms, device=self.device)
-        self.optimisers = self._critic_optimiser, self._actor_optimiser = (
-            self._adam([{"params": self.critics.parameters()}]),
-            self._adam(
-                [{"params": self.actor.parameters()}, {"params": self.temperature.parameters(), "weight_decay": 0.0}]
-            ),
-        )
+        self.optimisers = [
+            Adam(list(self.critics.parameters()), self.betas, decay=self.weight_decay),
+            Adam(list(self.actor.parameters()), self.betas, decay=self.weight_decay),
+            Adam(list(self.temperature.parameters()), self.betas),
+        ]
         self._following: tuple[list[Tensor], list[Tensor]]
         self._following = list(self.targets.parameters()), list(self.critics.parameters())
         self.env_steps = self.gradient_steps = 0
         self._credit = 0.0
         """Gradient steps that data has earned and that are not yet taken."""
-        self.use_compiler(False)
+        self._compile_losses(False)
 
-    def _adam(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
-        rate = self.settings.learning_rate
-        return torch.optim.AdamW(groups, rate, self.betas, weight_decay=self.weight_decay, fused=True)
+        self._staging = Staging(self._columns, self.replay.width + 1, self.device)
+        most = min(math.ceil(settings.update_ratio * settings.horizon) + 1, _MOST_STEPS)
+        self._places = torch.empty(most, self.batch_size, dtype=torch.int64, device=self.device)
+        self._noise = torch.empty(most, 2, self.batch_size, self.action_size, device=self.device)
+        self._log = torch.zeros(2, 4, device=self.device)
+        """For the critics and for the actor: the sums of two figures, the steps taken and the steps skipped."""
 
     @abstractmethod
     def network(self, inputs: int, hidden: tuple[int, ...], outputs: int) -> Network: ...
@@ -105,14 +115,14 @@ class SAC(Learner):
         """Ends in `soft_objective`."""
 
     def observe(self, fresh: Transitions) -> None:
-        """Called with all new transitions, on the CPU."""
+        """Called with all new transitions."""
 
     def prepare(self, batch: Transitions) -> Transitions:
         """A sampled batch as the losses want it."""
         return batch
 
-    def constrain(self, optimiser: torch.optim.Optimizer) -> None:
-        """Called after each of the optimiser's steps."""
+    def constrain(self, network: nn.Module) -> None:
+        """Called after each step of the critics or of the actor."""
 
     def act(self, output: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """An action and its log-probability, from the actor's output."""
@@ -136,101 +146,95 @@ class SAC(Learner):
         policy_loss = -alpha.detach() * entropy - q.mean()
         return policy_loss + alpha * (entropy.detach() - target_entropy), torch.stack([policy_loss, entropy]).detach()
 
-    def use_compiler(self, on: bool) -> None:
+    def _compile_losses(self, on: bool) -> None:
         losses: list[Loss] = [self.critic_loss, self.actor_loss]
-        self.objectives = [torch.compile(loss) for loss in losses] if on else losses
+        self.objectives = [torch.compile(loss, dynamic=False) for loss in losses] if on else losses
 
-    def rehearse(self) -> Tensor:
-        rows = torch.rand(self.batch_size, self.replay.width, device=self.device)
-        batch = self._scaled(self.replay.split(rows), rows.new_ones(()))
-        noise = torch.randn(self.batch_size, self.action_size, device=self.device)
-        return self.objectives[0](batch, noise)[0] + self.objectives[1](batch, noise)[0]
+    def _carried(self) -> list[Tensor]:
+        return [self._log]
 
-    def update(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        settings = self.settings
-        rows, returns, steps = self._pool(rollouts)
+    def _columns(self, rollout: Rollout) -> list[Array]:
+        return [*transition_columns(rollout, self.settings.gamma, self.settings.n_step), rollout.running_return]
+
+    def launch(self, rollouts: Sequence[Rollout]) -> None:
+        settings, packed, generator = self.settings, self._staging.pack(rollouts), self._random()
+        steps = sum(self.team.share(sum(rollout.reward.size for rollout in rollouts)))
         if len(self.replay) >= min(settings.warmup, settings.replay_size):
             self._credit += settings.update_ratio * steps / settings.envs
-        count = int(self._credit + 1e-9)
-        self._credit -= count
+        due = int(self._credit + 1e-9)
+        self._credit -= due
         self.env_steps += steps
-        if len(rows):
-            self.returns.observe(returns)
-            self.observe(self.replay.split(rows))
-        scale, rate = self.reward_scale(), self._schedule()
-
-        seeds = np.random.SeedSequence([self.seed, self.updates, self.team.rank]).generate_state(2)
-        sampler, noise = (torch.Generator(self.device).manual_seed(int(seed)) for seed in seeds)
-        batches = self.replay.batches(count, self.batch_size, sampler)
-        logs: tuple[list[Tensor], list[Tensor]] = [], []
-        for batch in islice(batches, 1):
-            self._step(self._scaled(batch, scale), noise, logs)
-        # Only now, so that the device has a step to work on during the upload.
-        self.replay.add(rows)
-        for batch in batches:
-            self._step(self._scaled(batch, scale), noise, logs)
+        self.learning_rate.fill_(self._scheduled_rate())
+        self._log.zero_()
+        for done in range(0, due, len(self._places)):
+            count, phase = min(due - done, len(self._places)), self.gradient_steps % settings.actor_every
+            self._places.random_(len(self.replay), generator=generator)
+            self._noise.normal_(generator=generator)
+            self._run(partial(self._train, count, phase), (count, phase))
+            self.gradient_steps += count
+        self._store(packed().flatten(0, 1))
         self.updates += 1
 
-        (value_loss, q, critic_skips), (policy_loss, entropy, actor_skips) = map(_summarise, logs)
+    def _store(self, rows: Tensor) -> None:
+        """Every member keeps every transition, so that one member's checkpoint is whole and any team can resume."""
+        parts = self.team.gather(rows)
+        # A row that is not finite would spoil every batch that drew it, for as long as it was kept.
+        if len(parts) > 1 or not rows.view(-1).dot(rows.view(-1)).isfinite():
+            rows = torch.cat(parts)
+            usable = rows[rows.square().sum(dim=1).isfinite()]
+            rows = self._staging.empty(*usable.shape).copy_(usable)
+        if len(rows):
+            rows = self._staging.upload(rows)
+            self.returns.observe(rows[:, -1])
+            self.observe(self.replay.split(rows[:, :-1]))
+            self.replay.add(rows[:, :-1])
+
+    def _scheduled_rate(self) -> float:
+        """Half a cosine from the learning rate down to half of it."""
+        span = self.settings.anneal_steps
+        progress = min(self.env_steps / span, 1.0) if span else 0.0
+        return self.settings.learning_rate * (3 + math.cos(math.pi * progress)) / 4
+
+    def _train(self, count: int, phase: int) -> None:
+        """Take `count` steps of the critics. They have taken `phase` since the actor's last."""
+        scale = self.reward_scale()
+        for step in range(count):
+            batch = self.replay.gather(self._places[step])
+            batch, noise = self.prepare(batch._replace(reward=batch.reward / scale)), self._noise[step]
+            self._descend(*self.objectives[0](batch, noise[0]), self.optimisers[:1], self._log[0])
+            self.constrain(self.critics)
+            if (phase + step + 1) % self.settings.actor_every == 0:
+                self._descend(*self.objectives[1](batch, noise[1]), self.optimisers[1:], self._log[1])
+                self.constrain(self.actor)
+            with torch.no_grad():
+                torch._foreach_lerp_(*self._following, self.settings.tau)
+
+    def _descend(self, loss: Tensor, figures: Tensor, optimisers: Sequence[Adam], log: Tensor) -> None:
+        """One step, unless the team's gradient is not finite."""
+        gradients = torch.autograd.grad(loss, [tensor for optimiser in optimisers for tensor in optimiser.parameters])
+        self.team.average([*gradients, figures := figures.detach()])
+        skip = ~torch.stack(torch._foreach_norm(gradients)).sum().isfinite()
+        for optimiser in optimisers:
+            count = len(optimiser.parameters)
+            optimiser.step(gradients[:count], self.learning_rate, skip)
+            gradients = gradients[count:]
+        log += torch.cat([figures.masked_fill(skip, 0), ~skip[None], skip[None]])
+
+    def figures(self) -> dict[str, float]:
+        means, skipped = self._log[:, :2] / self._log[:, 2:3], self._log[:, 3].sum()
+        scalars = torch.stack([self.temperature["log"].detach().exp(), self.reward_scale(), skipped])
+        value_loss, q, policy_loss, entropy, temperature, scale, skips = torch.cat([means.flatten(), scalars]).tolist()
         return {
             "gradient_steps": self.gradient_steps,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
-            "q": q * scale.item(),
+            "q": q * scale,
             "entropy": entropy,
-            "temperature": self.temperature["log"].exp().item(),
-            "reward_scale": scale.item(),
-            "learning_rate": rate,
-            "skipped_steps": critic_skips + actor_skips,
+            "temperature": temperature,
+            "reward_scale": scale,
+            "learning_rate": self._scheduled_rate(),
+            "skipped_steps": int(skips),
         }
-
-    def _pool(self, rollouts: Sequence[Rollout]) -> tuple[Tensor, Tensor, int]:
-        """The whole team's usable transitions, their running returns, and how many steps were taken in all.
-
-        Every member keeps every transition, so that one member's checkpoint is whole and any team can resume from it.
-        """
-        returns = torch.from_numpy(np.concatenate([one.running_return.reshape(-1, 1) for one in rollouts]))
-        rows = torch.cat([as_rows(one, self.settings.gamma, self.settings.n_step) for one in rollouts])
-        table = torch.cat(self.team.gather(torch.cat([rows, returns], dim=1)))
-        # A row that is not finite would spoil every batch that drew it, for as long as it was kept.
-        usable = table[table.square().sum(dim=1).isfinite()]
-        return usable[:, :-1], usable[:, -1], len(table)
-
-    def _schedule(self) -> float:
-        """Half a cosine from the learning rate down to half of it."""
-        span = self.settings.anneal_steps
-        progress = min(self.env_steps / span, 1.0) if span else 0.0
-        rate = self.settings.learning_rate * (3 + math.cos(math.pi * progress)) / 4
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = rate
-        return rate
-
-    def _scaled(self, batch: Transitions, reward_scale: Tensor) -> Transitions:
-        return self.prepare(batch._replace(reward=batch.reward / reward_scale))
-
-    def _step(self, batch: Transitions, generator: torch.Generator, logs: tuple[list[Tensor], list[Tensor]]) -> None:
-        self.gradient_steps += 1
-        for turn in range(2 if self.gradient_steps % self.settings.actor_every == 0 else 1):
-            noise = torch.randn(self.batch_size, self.action_size, generator=generator, device=self.device)
-            logs[turn].append(self._descend(self.optimisers[turn], *self.objectives[turn](batch, noise)))
-        with torch.no_grad():
-            torch._foreach_lerp_(*self._following, self.settings.tau)
-
-    def _descend(self, optimiser: torch.optim.Optimizer, loss: Tensor, figures: Tensor) -> Tensor:
-        """One step, unless the team's gradient is not finite. Returns the figures, which are NaN if so."""
-        parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-        gradients = torch.autograd.grad(loss, parameters)
-        self.team.average([*gradients, figures])
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient.contiguous()  # A fused optimiser takes the layout on trust.
-        spoilt = ~torch.stack(torch._foreach_norm(gradients)).sum().isfinite()
-        # A fused optimiser reads this flag on the device, so the host need not wait for it. Apple's is not known to.
-        optimiser.found_inf = spoilt.float()  # type: ignore[attr-defined]
-        if not (self.device.type == "mps" and spoilt):
-            optimiser.step()
-            self.constrain(optimiser)
-        return figures.masked_fill(spoilt, math.nan)
 
     def policy(self) -> SquashedPolicy:
         weights, biases = self.actor.head.weight.chunk(2), self.actor.head.bias.chunk(2)
@@ -253,12 +257,3 @@ class SAC(Learner):
         self.replay.restore(state["replay/rows"], int(state["replay/next"]))
         self.env_steps, self.gradient_steps = int(state["env_steps"]), int(state["gradient_steps"])
         self._credit = float(state["credit"])
-
-
-def _summarise(log: list[Tensor]) -> tuple[float, float, int]:
-    """The mean of each figure over the steps that were taken, and how many were skipped."""
-    if not log:
-        return math.nan, math.nan, 0
-    table = torch.stack(log).cpu()
-    first, second = table.nanmean(dim=0).tolist()
-    return first, second, int(table[:, 0].isnan().sum())

@@ -25,11 +25,11 @@ class Team:
         for tensor, part in zip(tensors, torch.split(flat.div_(self.size), sizes), strict=True):
             tensor.copy_(part.view_as(tensor))
 
-    def pool(self, count: int, mean: Tensor, variance: Tensor) -> tuple[int, Tensor, Tensor]:
+    def pool(self, count: int, mean: Tensor, variance: Tensor) -> tuple[Tensor | int, Tensor, Tensor]:
         """The count, mean and variance of all the members' samples together, from those of each one's own."""
         if self.size == 1:
             return count, mean, variance
-        total = sum(self.share(count))
+        dist.all_reduce(total := mean.new_full((), count, dtype=torch.int64))
         weight = count * self.size / total
         self.average([pooled_mean := weight * mean])
         self.average([pooled_variance := weight * (variance + (mean - pooled_mean).square())])

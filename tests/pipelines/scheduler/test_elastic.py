@@ -126,3 +126,12 @@ def test_what_a_late_replica_publishes_as_it_starts_does_not_replace_what_was_le
     simulation.scheduler.handle = with_first_value
     sent = [call.feedback["w"] for call in simulation.run().calls_of("learn") if call.feedback]
     assert {version for version, value in sent if value == "initial"} == {1}
+
+
+@pytest.mark.parametrize(("search", "replicas", "held"), [(3600, "auto", 0), (60, "auto", 2), (3600, 2, 2)])
+def test_gpus_are_given_back_during_a_long_search_and_taken_again_for_its_results(search, replicas, held):
+    pipeline = Pipeline("p").stage(same, "search", replicas=2, batch=1).stage(same, "gpu", gpus=1, replicas=replicas)
+    simulation = Simulation(pipeline, range(4), cpus=4, gpus=2, startup=5, seconds=costs(search=search, gpu=1)).run()
+    assert [alive(simulation, "gpu", at) for at in (10, search / 2, search + 20, 1.5 * search)] == [2, held, 2, held]
+    assert sorted(simulation.values()) == [0, 1, 2, 3]
+    assert simulation.now < 2 * search + 15

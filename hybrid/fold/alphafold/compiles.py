@@ -1,0 +1,65 @@
+"""What compiling AlphaFold2 has cost on this machine, so that the next batch's buckets can be chosen by it."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hybrid.cluster.frameworks import cache_folder
+from hybrid.fold.alphafold.buckets import operations
+from hybrid.fold.alphafold.settings import Settings
+from hybrid.runs.content import content_id
+
+# Until there is a measurement: seconds to compile, and operations a second. A GPU's are an estimate. The best plan
+# changes only with the square root of either.
+_GUESS = {False: (12.0, 80e9), True: (60.0, 25e12)}
+# Tracing, which JAX's cache does not spare.
+_LOADING_SHARE = 0.25
+_MOST_NOTES = 1000
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Counted in the operations that the device could have done meanwhile."""
+
+    compiling: float
+    loading: dict[int, float] = field(default_factory=dict)
+    """For each length that JAX's cache should hold already."""
+
+
+def note(on_gpu: bool, settings: Settings, length: int, compile_seconds: float, pass_seconds: float) -> None:
+    line = [_shape(settings), length, compile_seconds, float(operations(length, settings.clusters)) / pass_seconds]
+    with contextlib.suppress(OSError):
+        _path(on_gpu).parent.mkdir(parents=True, exist_ok=True)
+        with _path(on_gpu).open("a") as file:
+            print(json.dumps(line), file=file)
+
+
+def costs(on_gpu: bool, settings: Settings) -> Costs:
+    """A shape's first note is of its compile, and any later one is of loading it."""
+    times: dict[tuple[str, int], list[float]] = {}
+    rates = []
+    with contextlib.suppress(OSError):
+        for line in _path(on_gpu).read_bytes().splitlines()[-_MOST_NOTES:]:
+            with contextlib.suppress(ValueError, TypeError):
+                shape, length, seconds, rate = json.loads(line)
+                times.setdefault((shape, length), []).append(seconds)
+                rates.append(rate)
+    seconds, rate = _GUESS[on_gpu]
+    if rates:
+        seconds, rate = statistics.median(first for first, *_ in times.values()), statistics.median(rates)
+    known = {length: later for (shape, length), (_, *later) in times.items() if shape == _shape(settings)}
+    loading = {length: min(later, default=_LOADING_SHARE * seconds) * rate for length, later in known.items()}
+    return Costs(seconds * rate, loading)
+
+
+def _shape(settings: Settings) -> str:
+    return f"{settings.family} {settings.clusters}:{settings.extra} {settings.precision}"
+
+
+def _path(on_gpu: bool) -> Path:
+    jax_cache = [os.environ.get("JAX_COMPILATION_CACHE_DIR"), importlib.metadata.version("jaxlib")]
+    return cache_folder("compiles") / f"{content_id([on_gpu, jax_cache])}.jsonl"

@@ -1,0 +1,29 @@
+"""Replaying an update as one CUDA graph, where running it would launch thousands of small kernels one by one."""
+
+from collections.abc import Callable
+
+import torch
+
+Work = Callable[[], None]
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture(work: Work) -> Work:
+    """A function that repeats the kernels of `work`, on the same tensors. `work` is run to that end.
+
+    It must not wait for the device, and whatever it does in Python alone is not repeated.
+    """
+    # Libraries allocate, compile and choose algorithms in their first calls, and a capture allows none of that.
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    # Another thread pins memory meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work()
+    return graph.replay

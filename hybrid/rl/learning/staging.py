@@ -1,0 +1,45 @@
+"""Rollouts as rows of floats, packed and pinned off the learner's thread so that an upload never holds it up."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid.rl.arrays import Array
+from hybrid.rl.rollout import Rollout
+
+
+class Staging:
+    """`columns` gives a rollout's fields, each [time, env] or [time, env, n], and `width` floats in all."""
+
+    def __init__(self, columns: Callable[[Rollout], list[Array]], width: int, device: torch.device) -> None:
+        self._columns, self._width, self._device = columns, width, device
+        self._pinned = device.type in ("cuda", "xpu")
+        self._threads = ThreadPoolExecutor(torch.get_num_threads(), "hybrid-staging")
+
+    def pack(self, rollouts: Sequence[Rollout]) -> Callable[[], Tensor]:
+        """Start on the rollouts. The function that is returned waits for them, side by side: [time, env, width]."""
+        ends = np.cumsum([rollout.reward.shape[1] for rollout in rollouts]).tolist()
+        table = self.empty(len(rollouts[0].reward), ends[-1], self._width)
+        parts = np.split(table.numpy(), ends[:-1], axis=1)
+        tasks = [self._threads.submit(self._fill, *pair) for pair in zip(rollouts, parts, strict=True)]
+
+        def packed() -> Tensor:
+            for task in tasks:
+                task.result()
+            return table
+
+        return packed
+
+    def _fill(self, rollout: Rollout, part: Array) -> None:
+        np.concatenate([np.atleast_3d(column) for column in self._columns(rollout)], axis=2, out=part)
+
+    def empty(self, *shape: int) -> Tensor:
+        # torch keeps pinned blocks for reuse, and knows when the device has finished reading one.
+        return torch.empty(shape, pin_memory=self._pinned)
+
+    def upload(self, table: Tensor) -> Tensor:
+        """Does not wait for the device if `table` is pinned. Apple's GPU has no pinning."""
+        return table.to(self._device, non_blocking=self._device.type != "mps")

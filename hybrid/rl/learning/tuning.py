@@ -1,0 +1,161 @@
+"""Finding the fastest way to compute an update on a device, and checking it against the plain way."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hybrid.cluster.kernels import SelfCheck, cause_of, relative_error, require_agreement
+from hybrid.rl.arrays import Array
+from hybrid.rl.config import RLConfig
+from hybrid.rl.learning import graphs
+from hybrid.rl.learning.algorithms import ALGORITHMS
+from hybrid.rl.learning.devices import device_name
+from hybrid.rl.learning.learner import Mode
+from hybrid.rl.policy import Policy
+from hybrid.rl.rollout import Rollout
+from hybrid.rl.settings import SACSettings, Settings
+from hybrid.rl.tasks.task import Shapes
+
+TOLERANCE = 0.25
+"""For the gradients that Adam has gathered over two updates. A graph that misses an input or a step is near 1."""
+
+# A speed-up smaller than this could be noise, and does not pay for lost digits or for compiling.
+_WORTHWHILE = 1.1
+# Narrower networks gain less from bfloat16, and their presets were tuned in float32.
+_WIDE = 256
+# So slow a rate keeps rounding from sending two rehearsals down different roads.
+_REHEARSAL_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    gradients: Array
+    first_seconds: float
+    """Of the first two updates, which compile and capture."""
+    seconds: float
+    """Of the fastest update after those."""
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """Rehearses on learners of its own, at the real sizes, so what it compiles serves the real one."""
+
+    config: RLConfig
+    shapes: Shapes
+    settings: Settings
+    device: str
+
+    def choose(self, warn: Callable[[str], None], restarts: int = 0) -> Mode:
+        """Only an accelerator is timed. On a CPU the choice is fixed, so that a seed repeats on a busy machine."""
+        config = self.config
+        asked = Mode(compiled=config.compile == "on", bfloat16=config.precision == "bfloat16")
+        if config.kernels == "plain":
+            return asked
+        if self.device == "cpu":
+            native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+            suits = config.precision == "auto" and bool(native) and self._widest() >= _WIDE
+            compiled = asked.compiled or (config.kernels == "tuned" and config.compile == "auto")
+            return Mode(compiled=compiled, bfloat16=asked.bfloat16 or suits)
+        if config.kernels == "tuned":
+            return self.fastest(asked, None, warn)
+        details = [config.precision, config.compile, config.learners, self._sizes()]
+        check = SelfCheck(config.algo, device_name(self.device), ["torch"], Path(__file__).parent, details)
+        found = check.outcome(lambda: vars(self.fastest(asked, self.rehearse(Mode()), warn)), warn, restarts)
+        return Mode(**found["result"]) if "result" in found else asked
+
+    def fastest(self, asked: Mode, plain: Rehearsal | None, warn: Callable[[str], None]) -> Mode:
+        """Each option that is left to us is kept if it is faster, and agrees with `plain`.
+
+        Precision comes last: until the launches are gone, they hide what bfloat16 gains.
+        """
+
+        def seconds(mode: Mode) -> float:
+            rehearsal = self.rehearse(mode)
+            if plain:
+                require_agreement(relative_error([rehearsal.gradients], [plain.gradients]), TOLERANCE)
+            return rehearsal.seconds
+
+        config, device = self.config, torch.device(self.device)
+        # A team's exchanges go through the host, which a graph cannot replay.
+        graph = graphs.can_capture(device) and config.learners == 1
+        best = replace(asked, graph=graph, tf32=device.type == "cuda" and config.precision != "float32")
+        least = seconds(best)
+        for option, setting in (("compiled", config.compile), ("bfloat16", config.precision)):
+            if setting == "auto":
+                mode = replace(best, **{option: True})
+                try:
+                    if (taken := seconds(mode)) * _WORTHWHILE < least:
+                        best, least = mode, taken
+                except Exception as error:  # noqa: BLE001 - Old GPUs lack bfloat16, and many machines lack Triton.
+                    warn(f"training goes on without {Mode(**{option: True})}: {cause_of(error)}")
+        return best
+
+    def rehearse(self, mode: Mode, repeats: int = 3) -> Rehearsal:
+        """Updates on made-up rollouts, which are the same for every mode."""
+        settings, rng = self._rehearsed(), np.random.default_rng(0)
+        learner, times = ALGORITHMS[self.config.algo](self.shapes, settings, 0, self.device), []
+        learner.use(mode)
+        learner.learning_rate.fill_(_REHEARSAL_RATE)
+
+        def update() -> None:
+            rollout = made_up_rollout(self.shapes, settings, learner.policy(), rng)
+            start = time.perf_counter()
+            learner.update([rollout])
+            times.append(time.perf_counter() - start)
+
+        # An off-policy learner only stores its first round.
+        for _ in range(3 if isinstance(settings, SACSettings) else 2):
+            update()
+        first, gathered = sum(times), [moment for adam in learner.optimisers for moment in adam.moments["exp_avg"]]
+        gradients = torch.cat([moment.flatten() for moment in gathered]).cpu().numpy()
+        for _ in range(repeats):
+            update()
+        return Rehearsal(gradients, first, min(times[-repeats:]))
+
+    def _rehearsed(self) -> Settings:
+        """One member's share of the work."""
+        settings, learners = self.settings, self.config.learners
+        settings = replace(settings, envs=-(-settings.envs // learners))
+        if not isinstance(settings, SACSettings):
+            return settings
+        rows, ratio = settings.envs * settings.horizon, max(settings.update_ratio, 1 / settings.horizon)
+        small = {"warmup": 1, "replay_size": 2 * rows, "learning_rate": _REHEARSAL_RATE}
+        return replace(settings, batch=settings.batch // learners, update_ratio=ratio, **small)  # type: ignore[arg-type]
+
+    def _sizes(self) -> object:
+        unrelated = ("steps", "anneal_steps", "replay_size", "warmup", "learning_rate")
+        settings = {name: value for name, value in dataclasses.asdict(self.settings).items() if name not in unrelated}
+        return [self.shapes.obs_size, self.shapes.critic_obs_size, len(self.shapes.actions.low), settings]
+
+    def _widest(self) -> int:
+        widths = [*self.settings.hidden, *getattr(self.settings, "critic_hidden", ())]
+        # FlashSAC's blocks are four times as wide inside.
+        return max(widths) * (4 if self.config.algo == "flashsac" else 1)
+
+
+def made_up_rollout(shapes: Shapes, settings: Settings, policy: Policy, rng: np.random.Generator) -> Rollout:
+    """Random observations, the policy's own actions, and a reward that depends on both."""
+    size, actions = (settings.horizon, settings.envs), len(shapes.actions.low)
+    obs = rng.standard_normal((size[0] + 1, size[1], shapes.critic_obs_size), np.float32)
+    noise = rng.standard_normal((size[0] * size[1], actions), np.float32)
+    action, log_prob = policy.explore(obs[:-1, :, : shapes.obs_size].reshape(len(noise), -1), noise)
+    reward = 1 - np.square(action.reshape(*size, actions)[..., 0] - obs[:-1, :, 0])
+    ending = rng.integers(50, size=size)
+    return Rollout(
+        obs=obs,
+        action=action.reshape(*size, actions),
+        log_prob=log_prob.reshape(size).astype(np.float32),
+        reward=reward,
+        running_return=2 * reward,
+        terminated=ending == 0,
+        truncated=ending == 1,
+        final_obs=-obs[1:][ending < 2],
+        episodes={},
+        diverged=0,
+        policy_version=0,
+    )
