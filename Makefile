@@ -6,8 +6,6 @@ DEMO := runs/demo
 DATA ?= $(HYBRID_TEST_DATA)
 BENCHMARKS := engine elastic chaos plan sat rl fold draft
 COLABFOLD := .venv/colabfold
-# XLA's compiler for NVIDIA's cards, which tests/gpu runs with no card. It is kept where no other JAX finds it.
-XLA_CUDA := .venv/xla-cuda
 # The far end of the pins from constraints.txt. Current JAX needs Python 3.12.
 ENDS := .venv/ends
 ENDS_PYTHON ?= python3.12
@@ -25,10 +23,10 @@ demo: .venv/all.installed
 	$(BIN)/hybrid run fold examples/fold/proteins.fasta --db examples/fold/synthetic_database.fasta --out $(DEMO)/fold
 	$(BIN)/hybrid run examples/primes.py:primes --out $(DEMO)/primes
 
-test: .venv/dev.installed $(XLA_CUDA).installed
+test: .venv/xla-cuda.installed
 	$(BIN)/pytest
 
-test-all: .venv/dev.installed $(XLA_CUDA).installed
+test-all: .venv/xla-cuda.installed
 	$(BIN)/pytest -m ""
 
 test-ends: $(ENDS).installed
@@ -67,10 +65,12 @@ bench-draft: data .venv/bench.installed
 data:
 	@test -d "$(DATA)" || { echo "this needs DATA=FOLDER: see docs/benchmarks.md" >&2; exit 2; }
 
-$(XLA_CUDA).installed: constraints.txt | $(BIN)/python
-	rm -rf $(XLA_CUDA)
-	test "$$(uname -s)" != Linux || $(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps \
-		--target $(XLA_CUDA) jax-cuda13-pjrt jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
+# XLA's compiler for NVIDIA's cards goes where only tests/gpu, which needs no card, finds it.
+.venv/xla-cuda.installed: .venv/dev.installed
+	rm -rf .venv/xla-cuda
+	test "$$(uname -s)" != Linux || { jaxlib=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+		$(BIN)/python -m pip install --quiet --no-deps --target .venv/xla-cuda jax-cuda13-pjrt==$$jaxlib \
+		jax-cuda13-plugin==$$jaxlib nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79 nvidia-cuda-runtime==13.5.76; }
 	touch $@
 
 $(ENDS).installed: pyproject.toml | $(BIN)/python

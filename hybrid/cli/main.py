@@ -21,12 +21,13 @@ commands:
   plan RUN            predict a run on other hardware
   submit -- run ...   send a run to a Ray cluster, and bring back its outputs
   download NAME       fetch AlphaFold2's parameters or a sequence database
+  bench               time the tuned kernels beside the plain ones, and check that they agree
   doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
 _PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("doctor", "report", "plan", "eval", "download", "submit")
+_COMMANDS = ("bench", "doctor", "report", "plan", "eval", "download", "submit")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -57,6 +57,12 @@ def cuda_extra() -> str | None:
     return "cuda12" if is_old else "cuda"
 
 
+def describe_gpus() -> list[str]:
+    """Each NVIDIA card's name, memory and driver."""
+    query = "--query-gpu=name,memory.total,driver_version"
+    return _ask(query, "--format=csv,noheader").splitlines() if _nvidia_cards() else []
+
+
 def how_to_enable(framework: Framework) -> str:
     extra = cuda_extra() or (None if _KFD.exists() else "cuda")
     if framework == "JAX":

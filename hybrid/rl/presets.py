@@ -62,8 +62,12 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
         "batch": 128,
         "gamma": 0.99,
         "n_step": 5,
-        "tau": 0.1,
         "action_range": 0.5,
+        # With quicker targets or fewer steps, a policy that has balanced now and then drifts off the rail again.
+        "tau": 0.02,
+        "update_ratio": 2.0,
+        "anneal_steps": 50_000,
+        "noise_hold": 1,
     },
     "HalfCheetah-v5": _SAC_RUN,
     "Ant-v5": _SAC_RUN,
@@ -86,7 +90,9 @@ def preset_settings(
     tuned = _ppo(task, algo, preset) if algo in ("ppo", "appo") else _sac(task, algo, preset)
     if preset == "gpu":
         tuned = _scaled(tuned, max(1, envs // tuned.envs) if envs else _scale(tuned, cores, steps))
-    return replace(tuned, anneal_steps=tuned.steps) if isinstance(tuned, SACSettings) and algo == "flashsac" else tuned
+    if isinstance(tuned, SACSettings) and (algo == "flashsac" or tuned.anneal_steps):
+        return replace(tuned, anneal_steps=tuned.steps)
+    return tuned
 
 
 def _scale(tuned: Settings, cores: int, steps: int | None) -> int:

@@ -19,7 +19,7 @@ Indices = NDArray[np.int32]
 _UNROLLED_WIDTH = 8
 _REST_SLOTS = 2
 _CACHED_VALUES = 2 << 20
-_PAIRWISE: dict[str, Callable[[Array, Array], Array]] = {"prod": jnp.multiply, "sum": jnp.add}
+_PAIRWISE: dict[str, Callable[[Array, Array], Array]] = {"max": jnp.maximum, "prod": jnp.multiply, "sum": jnp.add}
 
 
 class Occurrences(NamedTuple):
@@ -103,7 +103,7 @@ def _ranks(owners: Indices) -> NDArray[np.int64]:
 
 
 def reduce_clauses(
-    position: Array, group: Array, term: Callable[[Array], Array], how: Literal["prod", "sum"]
+    position: Array, group: Array, term: Callable[[Array], Array], how: Literal["max", "prod", "sum"]
 ) -> Array:
     """[clause, candidate]: `term` of each literal's truth, which is its variable's position or minus that, reduced."""
     truths = jnp.stack([position, -position], 1).reshape(-1, position.shape[1])

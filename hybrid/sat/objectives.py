@@ -35,10 +35,10 @@ def product_force(
     """
     pulls, unsatisfied, updated = [], jnp.zeros(position.shape[1]), []
     for group, weight in zip(matrix.groups, weights, strict=True):
-        broken = reduce_clauses(position, group, lambda truth: (truth < 0).astype(jnp.float32), "prod")
-        weight = weight * (1 - forgetting) + _WEIGHT_GAIN * broken
+        broken = (reduce_clauses(position, group, lambda truth: truth, "max") < 0).astype(position.dtype)
+        weight = weight * (1 - forgetting) + _WEIGHT_GAIN * broken.astype(jnp.float32)
         pulls.append((1 + weight) * reduce_clauses(position, group, lambda truth: (1 - truth) / 2, "prod"))
-        unsatisfied += broken.sum(0)
+        unsatisfied += broken.sum(0, jnp.float32)
         updated.append(weight.astype(position.dtype))
     positive, negative = spread(matrix, [pull.astype(position.dtype) for pull in pulls], len(position))
     exact = position.astype(jnp.float32)

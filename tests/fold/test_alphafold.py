@@ -122,7 +122,7 @@ def test_padding_changes_neither_atoms_nor_scores(network, weights, msa, setting
 
 
 def test_stacked_proteins_fold_and_stop_recycling_as_they_do_alone(network):
-    settings, uploader = replace(SINGLE, recycles=3, tolerance=1.0), Uploader()
+    settings, uploader = replace(SINGLE, recycles=3, tolerance=2.5), Uploader()
     msas = [monomer(), Msa((HELIX,), (family(HELIX),)), Msa((HAIRPIN,), (family(HAIRPIN),))]
     proteins = [uploader.upload(make_features(msa, settings, seed), 20) for seed, msa in enumerate(msas)]
     together, alone = network.predict(proteins, 3, stack=4), [network.predict([each], 3)[0] for each in proteins]

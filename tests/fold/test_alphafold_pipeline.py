@@ -1,5 +1,10 @@
 import json
+import os
+import pickle
 import resource
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gemmi
@@ -10,8 +15,16 @@ from matplotlib.image import imread
 
 import hybrid.fold
 from hybrid.cli.main import main
+from hybrid.errors import UsageError
+from hybrid.fold import FoldConfig
 from hybrid.fold.alphafold import stages
+from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.network import Network
+from hybrid.fold.alphafold.plan import Plan
+from hybrid.fold.alphafold.settings import MONOMER
+from hybrid.fold.inputs.queries import Query
+from hybrid.fold.msa import Alignment, Msa
+from hybrid.pipelines import Context
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -137,3 +150,66 @@ def test_the_command_folds_a_single_sequence_and_relaxes_it_on_ray(tmp_path, wei
     )
     assert best.read_text() == relaxed.read_text() != unrelaxed.read_text()
     assert chains_in(best) == {"A": "AGA"}
+
+
+def test_a_tuned_path_that_fails_on_a_real_shape_gives_way_to_the_plain_one(fold, monkeypatch, capsys):
+    recycle = Network._recycle
+
+    def fails_if_tuned(network, architecture, *rest):
+        if architecture.layers != "plain":
+            raise RuntimeError("no kernel for this shape")
+        return recycle(network, architecture, *rest)
+
+    monkeypatch.setattr(Network, "_recycle", fails_if_tuned)
+    assert fold({"cage": CAGE}, kernels="tuned")[0].table[0].status == "failed"
+    capsys.readouterr()
+    assert [row.status for row in fold({"cage": CAGE, "other": CAGE[::-1]})[0].table] == ["ok", "ok"]
+    assert capsys.readouterr().err.count("so the plain one is used: RuntimeError: no kernel for this shape") == 1
+
+
+def test_a_call_is_folded_in_stacks_and_a_bad_protein_in_one_fails_alone(weights):
+    settings = replace(MONOMER, clusters=4, extra=8, recycles=1)
+    stage, job = stages.Predict(weights, settings, "tuned", stack=4), stages.Job(settings, 20, 0, {3: "name"})
+    stage.setup(Context())
+    chains = [CAGE, HELIX, HAIRPIN, CAGE[::-1], HELIX[::-1]]
+    items = stages.Featurize()([(job, Msa((chain,), (Alignment(chain),))) for chain in chains])
+    items[1].features.arrays["seq_mask"][0] = np.nan
+    first, bad, *rest = stage(items)
+    assert "not finite" in bad.reason
+    assert [len(made.result[0].plddt) for made in (first, *rest)] == [20, 10, 20, 7]
+    assert {stack for _, _, stack, _ in stage.network.executables} == {1, 4}
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "settings", "sizes"),
+    [(60, 100, {"single_sequence": True}, (8, 16)), (60, 3, {"single_sequence": True}, (2, 2)), (500, 100, {}, (1, 2))],
+)
+def test_a_gpu_stacks_only_proteins_that_would_leave_it_waiting(weights, length, count, settings, sizes):
+    config = FoldConfig(weights=weights, models=(3,), **settings or {"db": (weights,)})
+    plan = Plan(config, [Query(str(n), "", ("A" * length,)) for n in range(count)], on_gpu=True, replicas=1)
+    assert (plan.stack, plan.batch) == sizes
+
+
+@pytest.mark.parametrize("chains", [(CAGE * 5,), (CAGE * 5, CAGE * 5), (CAGE * 5, HELIX * 9)])
+def test_the_plan_allows_for_the_features_of_the_deepest_search(weights, chains):
+    config = FoldConfig(weights=weights, models=(3,), db=(weights,))
+    plan = Plan(config, [Query("a", "", chains)], on_gpu=False, replicas=1)
+    unpaired = tuple(Alignment(chain, ("h",) * 10_000, (chain,) * 10_000) for chain in dict.fromkeys(chains))
+    msa = Msa(chains, unpaired, unpaired if len(unpaired) > 1 else ())
+    assert (
+        plan.feature_bytes / 4
+        < len(pickle.dumps(make_features(msa, config.settings(len(chains) > 1), 0)))
+        < plan.feature_bytes
+    )
+
+
+def test_unified_memory_is_refused_without_a_gpu_and_set_only_when_asked(fold):
+    with pytest.raises(UsageError, match="--unified-memory is for a GPU"):
+        fold({"cage": CAGE}, unified_memory=True, gpus=0)
+    program = (
+        "import os; from hybrid.cluster.frameworks import prepare_jax; prepare_jax('cpu', unified_memory=%s); "
+        "print(os.environ.get('TF_FORCE_UNIFIED_MEMORY'), os.environ.get('XLA_CLIENT_MEM_FRACTION'))"
+    )
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    printed = [subprocess.check_output([sys.executable, "-c", program % on], env=environment) for on in (False, True)]
+    assert printed == [b"None None\n", b"true 4\n"]

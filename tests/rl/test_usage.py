@@ -42,6 +42,7 @@ from hybrid.rl.tasks.environments import Environments
         ("Hopper-v5 --learners 2 --collectors 3", "a multiple of --learners 2"),
         ("Hopper-v5 --learners 3 --algo fastsac --batch 256", "--batch 256"),
         ("Hopper-v5 --device cuda --gpus 0", "contradicts"),
+        ("Hopper-v5 --kernels plain --compile on", "contradicts"),
     ],
 )
 def test_mistake_gets_one_line_and_no_run_folder(arguments, message, tmp_path, monkeypatch, capsys):
@@ -106,3 +107,18 @@ def test_importing_the_package_loads_no_framework():
     heavy = {"torch", "mujoco", "ray", "gymnasium", "onnx", "onnxruntime"}
     program = f"import sys, hybrid.rl, hybrid.cli.rl, hybrid.cli.eval; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("algo", ["ppo", "appo", "fastsac", "flashsac"])
+@pytest.mark.parametrize("task", ["InvertedPendulum-v5", "Hopper-v5", "HalfCheetah-v5", "go2-walk"])
+def test_the_gpu_preset_keeps_a_tasks_tuning_and_enough_rounds_on_any_machine(task, algo):
+    config = RLConfig(task=task, algo=algo)
+    tuned = config.settings("cpu")
+    least_rounds = min(tuned.steps // (tuned.envs * tuned.horizon), 500)
+    for cores in (1, 16, 256):
+        settings = config.settings("gpu", cores)
+        for name in ("gamma", "lam", "horizon", "initial_std", "short_episodes", "n_step", "update_ratio"):
+            assert getattr(settings, name, None) == getattr(tuned, name, None)
+        assert min(cores, 10) <= settings.envs // tuned.envs <= cores
+        assert settings.steps // (settings.envs * settings.horizon) >= least_rounds
+    assert RLConfig(task=task, algo=algo, steps=10_000).settings("gpu", 256).envs == tuned.envs

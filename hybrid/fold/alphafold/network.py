@@ -12,13 +12,14 @@ import jax
 import numpy as np
 from alphafold.model import utils
 
-from hybrid.cluster.kernels import is_out_of_memory, memory_of
+from hybrid.cluster.kernels import is_out_of_memory
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold import compiles
 from hybrid.fold.alphafold.inputs import Inputs
 from hybrid.fold.alphafold.parameters import find_parameters
 from hybrid.fold.alphafold.prediction import Prediction
 from hybrid.fold.alphafold.program import Architecture, Device, blank_state, one_pass
+from hybrid.fold.alphafold.settings import Settings
 
 _TRUNK = "alphafold/alphafold_iteration/evoformer"
 
@@ -28,7 +29,6 @@ class Executable:
     run: Any
     seconds: float
     """To trace and compile, or to trace and find in JAX's cache."""
-    memory: int
     is_timed: bool = False
 
 
@@ -48,13 +48,7 @@ class Network:
         Raises MemoryError if the device cannot hold that in any way.
         """
         settings, length = proteins[0].features.settings, proteins[0].length
-        parameters = self._load(model, settings.multimer)
-        blocks, extra_blocks = (
-            len(parameters[f"{_TRUNK}/{name}/pair_transition/transition1"]["bias"])
-            for name in ("evoformer_iteration", "extra_msa_stack")
-        )
-        bfloat16 = self.device.uses_bfloat16(settings)
-        plain = Architecture(settings.multimer, settings.clusters, settings.extra, bfloat16, blocks, extra_blocks)
+        parameters, plain = self.parameters(model, settings.multimer), self.plain_architecture(settings, model)
         *ways, last = self.device.architectures(plain, length, self.tuned, stack)
         # The last way is tried afresh each time, since another program may have had the memory for a while.
         for architecture in [*(way for way in ways if (way, length, stack) not in self._too_large), last]:
@@ -66,6 +60,14 @@ class Network:
                 self._too_large.add((architecture, length, stack))
         # Raised here, it keeps no traceback whose frames would hold on to the device's memory.
         raise MemoryError
+
+    def plain_architecture(self, settings: Settings, model: int) -> Architecture:
+        blocks, extra_blocks = (
+            len(self.parameters(model, settings.multimer)[f"{_TRUNK}/{name}/pair_transition/transition1"]["bias"])
+            for name in ("evoformer_iteration", "extra_msa_stack")
+        )
+        bfloat16 = self.device.uses_bfloat16(settings)
+        return Architecture(settings.multimer, settings.clusters, settings.extra, bfloat16, blocks, extra_blocks)
 
     def _recycle(
         self, architecture: Architecture, parameters: hk.Params, proteins: Sequence[Inputs], model: int, stack: int
@@ -96,7 +98,7 @@ class Network:
             compiles.note(bool(self.device.memory), settings, first.length, executable.seconds, each)
         return made
 
-    def _load(self, model: int, multimer: bool) -> hk.Params:
+    def parameters(self, model: int, multimer: bool) -> hk.Params:
         if (model, multimer) not in self._parameters:
             path = find_parameters(self._weights, model, multimer)
             try:
@@ -114,7 +116,7 @@ class Network:
 def _compile(*arguments: Any) -> Executable:
     began = time.perf_counter()
     compiled = one_pass.lower(*arguments).compile()
-    return Executable(compiled, time.perf_counter() - began, memory_of(compiled))
+    return Executable(compiled, time.perf_counter() - began)
 
 
 def _prediction(protein: Inputs, model: int, outputs: Any, recycles: int) -> Prediction:

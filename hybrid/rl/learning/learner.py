@@ -20,6 +20,7 @@ from hybrid.rl.learning.networks import Network
 from hybrid.rl.learning.team import Team
 from hybrid.rl.policy import Policy
 from hybrid.rl.rollout import Rollout
+from hybrid.rl.settings import Settings
 from hybrid.rl.tasks.task import Shapes
 
 # Each holds an update's activations. A fractional --update-ratio needs a few, and any more run step by step.
@@ -43,6 +44,7 @@ class Mode:
 class Learner(ABC):
     """Every member of a `team` must be given the same seed, and make the same calls in the same order."""
 
+    settings: Settings
     modules: nn.ModuleDict
     optimisers: Sequence[Adam]
 

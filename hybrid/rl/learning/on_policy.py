@@ -58,6 +58,8 @@ class Samples(NamedTuple):
 
 
 class OnPolicy(Learner):
+    settings: PPOSettings
+
     def __init__(
         self, shapes: Shapes, settings: PPOSettings, seed: int, device: str = "cpu", team: Team | None = None
     ) -> None:

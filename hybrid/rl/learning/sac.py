@@ -53,6 +53,7 @@ class SAC(Learner):
     In that order, the rollouts are packed while the device trains.
     """
 
+    settings: SACSettings
     log_std_range: ClassVar[tuple[float, float]]
     support: ClassVar[float]
     """The atoms span ± this much of scaled return."""

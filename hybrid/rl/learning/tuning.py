@@ -100,6 +100,8 @@ class Tuner:
         settings, rng = self._rehearsed(), np.random.default_rng(0)
         learner, times = ALGORITHMS[self.config.algo](self.shapes, settings, 0, self.device), []
         learner.use(mode)
+        # Only now, since batch normalisation takes its momentum from the real rate, and that is compiled in.
+        learner.settings = replace(settings, learning_rate=_REHEARSAL_RATE)
         learner.learning_rate.fill_(_REHEARSAL_RATE)
 
         def update() -> None:
@@ -124,7 +126,7 @@ class Tuner:
         if not isinstance(settings, SACSettings):
             return settings
         rows, ratio = settings.envs * settings.horizon, max(settings.update_ratio, 1 / settings.horizon)
-        small = {"warmup": 1, "replay_size": 2 * rows, "learning_rate": _REHEARSAL_RATE}
+        small = {"warmup": 1, "replay_size": 2 * rows}
         return replace(settings, batch=settings.batch // learners, update_ratio=ratio, **small)  # type: ignore[arg-type]
 
     def _sizes(self) -> object:

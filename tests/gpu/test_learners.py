@@ -1,0 +1,204 @@
+"""The learners on a stand-in for a GPU. Each check is also shown a planted fault."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from hybrid.rl import ActionSpace, RLConfig
+from hybrid.rl.learning import graphs, tuning
+from hybrid.rl.learning.algorithms import ALGORITHMS
+from hybrid.rl.learning.learner import Mode
+from hybrid.rl.learning.on_policy import OnPolicy
+from hybrid.rl.learning.sac import SAC
+from hybrid.rl.learning.tuning import Rehearsal, Tuner, made_up_rollout
+from hybrid.rl.settings import PPOSettings, SACSettings
+from hybrid.rl.tasks.task import Shapes
+from tests.gpu.second_device import DEVICE, SecondDevice
+
+SHAPES = Shapes(5, 7, ActionSpace.between([-1, -1], [1, 1]))
+ON_POLICY = PPOSettings(envs=7, horizon=9, hidden=(8,), activation="elu", epochs=2, minibatches=2)
+OFF_POLICY = SACSettings(
+    envs=7, horizon=4, hidden=(8,), critic_hidden=(8,), atoms=11, batch=16, warmup=1, replay_size=90, anneal_steps=99
+)
+SETTINGS = {
+    "ppo": ON_POLICY,
+    "appo": dataclasses.replace(ON_POLICY, replay=3),
+    "fastsac": OFF_POLICY,
+    "flashsac": OFF_POLICY,
+}
+every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
+
+
+@pytest.fixture
+def device(monkeypatch, tmp_path):
+    generator, stand_in = torch.Generator, SecondDevice()
+    monkeypatch.setenv("HYBRID_CACHE", str(tmp_path))
+    monkeypatch.setattr("hybrid.rl.learning.learner.torch", Without(torch, Generator=lambda device: generator()))
+    monkeypatch.setattr(graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", stand_in.capture)
+    with stand_in:
+        yield stand_in
+
+
+class Without:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module, **names):
+        vars(self).update(vars(module), **names)
+
+
+def make(algo, device="cpu", **mode):
+    learner = ALGORITHMS[algo](SHAPES, SETTINGS[algo], 0, device)
+    learner.use(Mode(**mode))
+    return learner
+
+
+def rounds(learner, count=5, first=0):
+    """For APPO, collectors of 3 and 4 environments, in every combination."""
+    for number in range(first, first + count):
+        rng = np.random.default_rng(number)
+        sizes = [(3, 4), (4, 4), (3, 3)][number % 3 if isinstance(learner, ALGORITHMS["appo"]) else 0]
+        shares = (dataclasses.replace(learner.settings, envs=envs) for envs in sizes)
+        yield [made_up_rollout(SHAPES, share, learner.policy(), rng) for share in shares]
+
+
+def waits_inside_updates(device, learner):
+    found = []
+    for rollouts in rounds(learner):
+        device.waits.clear()
+        learner.launch(rollouts)
+        found += device.waits
+        device.waits.clear()
+        assert learner.figures()["skipped_steps"] == 0
+        assert len(device.waits) == 1
+    return found
+
+
+def trained(learner, count=5, first=0):
+    return [learner.update(rollouts) for rollouts in rounds(learner, count, first)], learner.state()
+
+
+@every_algorithm
+def test_an_update_never_waits_for_the_device(algo, device):
+    assert waits_inside_updates(device, make(algo, DEVICE)) == []
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda tensor: bool(tensor.sum() > 0), lambda tensor: tensor[tensor > 0], lambda tensor: tensor.cpu()]
+)
+def test_a_planted_wait_is_caught(device, monkeypatch, fault):
+    loss = OnPolicy.loss
+    monkeypatch.setattr(OnPolicy, "loss", lambda self, batch, old: (fault(batch.advantage), loss(self, batch, old))[1])
+    assert len(waits_inside_updates(device, make("ppo", DEVICE))) == 5 * 4
+
+
+def test_a_planted_tensor_on_the_host_is_caught(device):
+    learner = make("fastsac", DEVICE)
+    learner.atoms = learner.atoms.cpu()
+    with pytest.raises(AssertionError, match="mixes devices"):
+        trained(learner)
+
+
+@every_algorithm
+def test_one_graph_replays_every_update_exactly_and_goes_on_after_a_restore(algo, device):
+    plain, replayed = make(algo), make(algo, DEVICE, graph=True)
+    np.testing.assert_equal(trained(replayed), (expected := trained(plain)))
+    trained(replayed, count=3)
+    replayed.restore(expected[1])
+    if algo == "appo":  # Its last rollouts are no part of a checkpoint.
+        plain._stored = replayed._stored = 0
+    np.testing.assert_equal(trained(replayed, count=2, first=5), trained(plain, count=2, first=5))
+    rollouts, device.launches = next(rounds(replayed)), 0
+    replayed.launch(rollouts)
+    assert (device.captures, device.launches < 70) == (1, True), device.launches
+
+
+def freeze_the_rate(monkeypatch):
+    """A number that is read in Python is captured with the graph, and never changes again."""
+    train = SAC._train
+    monkeypatch.setattr(
+        SAC, "_train", lambda self, *rest: (self.learning_rate.fill_(self._scheduled_rate()), train(self, *rest))
+    )
+
+
+def test_a_planted_python_number_in_the_graph_is_caught(device, monkeypatch):
+    freeze_the_rate(monkeypatch)
+    with pytest.raises(AssertionError, match="not equal"):
+        np.testing.assert_equal(trained(make("fastsac", DEVICE, graph=True)), trained(make("fastsac")))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The graphs that torch.compile traces. Making machine code of them as well would take minutes."""
+    traced, compile_ = [], torch.compile
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda loss, **options: compile_(loss, backend=backend, fullgraph=True, **options)
+    )
+    return traced
+
+
+@every_algorithm
+def test_each_loss_is_compiled_once_for_the_rehearsal_and_the_whole_run(algo, compiles):
+    Tuner(RLConfig(task="any", algo=algo), SHAPES, SETTINGS[algo], "cpu").rehearse(Mode(compiled=True))
+    trained(make(algo, compiled=True), count=6)
+    assert len(compiles) == (2 if "sac" in algo else 1)
+
+
+def test_a_planted_change_of_shape_is_caught(compiles):
+    learner = make("ppo", compiled=True)
+    trained(learner, count=1)
+    learner._rounds, learner._order = learner._rounds[:, :, :6], learner._order[:, :54]
+    trained(learner, count=1)
+    assert len(compiles) == 2
+
+
+def choose(algo="fastsac", **options):
+    warnings = []
+    config = RLConfig(task="any", algo=algo, **{"compile": "off", "precision": "float32"} | options)
+    return Tuner(config, SHAPES, SETTINGS[algo], DEVICE).choose(warnings.append), warnings
+
+
+@every_algorithm
+def test_the_graph_is_checked_once_and_then_trusted(algo, device):
+    assert [choose(algo), choose(algo)] == [(Mode(graph=True), [])] * 2
+    assert device.captures == 1
+    assert choose(algo, kernels="plain") == (Mode(), [])
+
+
+@pytest.mark.parametrize("algo", ["ppo", "flashsac"])
+def test_a_graph_that_disagrees_is_dropped_with_one_line_unless_it_is_asked_for(algo, device, monkeypatch):
+    def replays_once(work):
+        replays = [device.capture(work)]
+        return lambda: replays and replays.pop()()
+
+    monkeypatch.setattr(graphs, "capture", replays_once)
+    mode, (warning,) = choose(algo)
+    assert (mode, "\n" in warning) == (Mode(), False)
+    assert "so the plain one is used: it differs from the plain path by" in warning
+    assert choose(algo, kernels="tuned") == (Mode(graph=True), [])
+
+
+@pytest.mark.parametrize(("eager", "compiled", "expected"), [(0.5, 1.0, False), (1.0, 0.5, True)])
+def test_precision_is_timed_after_compiling(device, monkeypatch, eager, compiled, expected):
+    def rehearse(self, mode):
+        gain = (compiled if mode.compiled else eager) if mode.bfloat16 else 1
+        return Rehearsal(np.ones(1), 0, gain * (0.3 if mode.compiled else 1))
+
+    monkeypatch.setattr(Tuner, "rehearse", rehearse)
+    assert choose(compile="auto", precision="auto") == (Mode(graph=True, compiled=True, bfloat16=expected), [])
+
+
+@every_algorithm
+def test_bfloat16_is_within_the_tolerance_of_the_check(algo):
+    config = RLConfig(task="quadruped-walk", algo=algo, envs=16, hidden=(64,))
+    tuner = Tuner(config, SHAPES, config.settings("cpu"), "cpu")
+    ours, theirs = (tuner.rehearse(Mode(bfloat16=on), repeats=1).gradients for on in (True, False))
+    assert 0 < np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < tuning.TOLERANCE / 2
