@@ -53,7 +53,7 @@ bench-sat: data .venv/bench.installed
 	PJRT_NPROC=1 $(BIN)/python benchmarks/sat_kernels.py
 
 bench-rl: data .venv/bench.installed
-	$(BIN)/python benchmarks/rl.py envs training overlap precision step sac walking learning --robots "$(DATA)/robots"
+	$(BIN)/python benchmarks/rl.py envs training overlap sac peer walking learning presets --robots "$(DATA)/robots"
 
 bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
 	$(BIN)/python benchmarks/fold.py runs/bench-fold --colabfold $(COLABFOLD)/bin/colabfold_batch \

@@ -7,6 +7,7 @@ it is given alignments, and its server's address is a closed local port. FOLDER 
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -80,6 +81,7 @@ class Bench:
     def timed(self, command, cache=None, environment=(), watch=None):
         """Seconds for the whole process. With no `cache`, JAX keeps nothing that it compiles."""
         jax = {"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+        jax["HYBRID_CACHE"] = str(cache or self.fresh("no cache"))
         began = time.perf_counter()
         with (self.work / "log.txt").open("a") as log:
             process = psutil.Popen(
@@ -132,13 +134,16 @@ class Bench:
 
     def padding(self):
         from hybrid.fold.alphafold.features import make_features
+        from hybrid.fold.alphafold.inputs import Uploader
         from hybrid.fold.alphafold.network import Network
         from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
 
         random_parameters.make(self.weights)
         for (name, msa), settings in zip(examples().items(), (MONOMER, MULTIMER), strict=True):
             features = make_features(msa, replace(settings, clusters=16, extra=32, recycles=1, precision="float32"), 0)
-            a, b = (Network(self.weights).predict(features, 3, 0, length) for length in (len(features.order), 64))
+            a, b = (
+                Network(self.weights).predict([Uploader().upload(features, n)], 3)[0] for n in (len(features.order), 64)
+            )
             self.record(
                 f"padded to 64, {name}",
                 worst_atom=np.nanmax(np.linalg.norm(a.positions - b.positions, axis=-1)),
@@ -155,10 +160,36 @@ class Bench:
         return folder
 
     def speed(self):
-        for name, program in (("hybrid", self.hybrid), ("colabfold_batch", self.colabfold)):
+        programs = {"hybrid": self.hybrid, "colabfold_batch": self.colabfold}
+        programs["colabfold_batch in float32"] = functools.partial(self.colabfold, float32=True)
+        for name, program in programs.items():
             cache = self.fresh(f"{name}_cache")
             for state in ("cold", "warm"):
                 self.record(f"{name}, {state}", seconds=program(self.proteins(), self.fresh(f"{name}_{state}"), cache))
+
+    def features(self):
+        """A monomer's, with the default settings, beside AlphaFold's own input pipeline."""
+        from alphafold.data import parsers, pipeline
+        from alphafold.model import config, features
+
+        from hybrid.fold.alphafold.features import make_features
+        from hybrid.fold.alphafold.settings import MONOMER
+
+        def ours(alignment):
+            made = make_features(Msa((alignment.query,), (alignment,)), MONOMER, seed=0)
+            return made.arrays | made.samples
+
+        def theirs(alignment):
+            raw = pipeline.make_sequence_features(alignment.query, "query", len(alignment.query))
+            raw |= pipeline.make_msa_features([parsers.parse_a3m(alignment.a3m())])
+            return features.np_example_to_features(raw, config.model_config("model_3_ptm"), 0)
+
+        alignment = family(500, depth=10_000)
+        for name, make in (("hybrid", ours), ("alphafold", theirs)):
+            make(family(20))
+            began = time.process_time()
+            size = sum(array.nbytes for array in make(alignment).values())
+            self.record(f"features, {name}", core_seconds=time.process_time() - began, megabytes=size / 1e6)
 
     def baseline(self):
         """One colabfold_batch per protein, with no cache. A sample takes the middle of equal runs of lengths."""
@@ -236,7 +267,7 @@ class Bench:
 
 
 def main():
-    rows = ["agreement", "padding", "speed", "baseline", "throughput", "search"]
+    rows = ["agreement", "padding", "features", "speed", "baseline", "throughput", "search"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--colabfold", type=Path)

@@ -1,9 +1,8 @@
 """RL against its peers, all in one run on one machine.
 
-    python benchmarks/rl.py envs training overlap        # speed: needs an idle machine, envpool and stable-baselines3
-    python benchmarks/rl.py learning --robots FOLDER     # return within a budget of steps
-    python benchmarks/rl.py sac walking --robots FOLDER  # wall time to a good policy: needs an idle machine too
-    python benchmarks/rl.py precision step               # what bfloat16 and torch.compile gain here
+    python benchmarks/rl.py envs training overlap             # speed: needs an idle machine and the bench extra
+    python benchmarks/rl.py learning presets --robots FOLDER  # return within a budget of steps
+    python benchmarks/rl.py sac peer walking --robots FOLDER  # wall time to a good policy: needs an idle machine too
 
 FOLDER holds unitree_go2/scene.xml and unitree_g1/scene.xml. Without it the robots are downloaded.
 """
@@ -14,8 +13,6 @@ import statistics
 import sys
 import tempfile
 import time
-import timeit
-from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,12 +20,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import mujoco.batch
 import numpy as np
 import torch
-from rl_races import CHEETAH, gymnasium_return, onnx_actor, sac, walking
+from rl_races import CHEETAH, gymnasium_return, onnx_actor, peer, sac, spread, walking
 
-from hybrid.rl import RLConfig, evaluate, train
+from hybrid.rl import evaluate, train
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.appo import APPO
-from hybrid.rl.learning.devices import choose_device, seconds_per_gradient
 from hybrid.rl.presets import preset_settings
 from hybrid.rl.rollout import Collector
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
@@ -171,43 +167,13 @@ def overlap(_):
     print(f"APPO: {share:.0%} of its slowest stage; {piped / inline:.2f}x inline's {inline:,.0f} steps/s")
 
 
-def precision(_):
-    """Milliseconds for one minibatch's gradient on Go2-sized observations."""
-    shapes, _ = inspect_task(find_task("quadruped-walk"))
-    device = choose_device(RLConfig(task="quadruped-walk"), granted_gpu=False)
-    for hidden in ("128,64", "256,128", "512,256,128"):
-        config = RLConfig(task="quadruped-walk", hidden=tuple(map(int, hidden.split(","))))
-        learner, times = APPO(shapes, config.settings("cpu"), 0, device), {}
-        for label, mixed, compiled in (("float32", False, False), ("bfloat16", True, False), ("compiled", False, True)):
-            learner.use_mixed_precision(mixed)
-            learner.use_compiler(compiled)
-            times[label] = f"{1000 * seconds_per_gradient(learner, 30):.2f}"
-        print(f"{hidden} on {device}: {times}")
-
-
-def step(_):
-    """Milliseconds for one off-policy gradient step on HalfCheetah, on one thread, with each preset's networks."""
-    torch.set_num_threads(1)
-    source, rng = find_task(CHEETAH), np.random.default_rng(0)
-    for algo in ("fastsac", "flashsac"):
-        settings = RLConfig(task=CHEETAH, algo=algo, warmup=1).settings("cpu")
-        learner, times = ALGORITHMS[algo](inspect_task(source)[0], settings, 0), {}
-        fresh = Collector.start(source.open(settings.envs, rng), settings, rng).collect(learner.policy(), 0)
-        learner.update([fresh])
-        for label, mixed, compiled in (("float32", False, False), ("bfloat16", True, False), ("compiled", False, True)):
-            learner.use_mixed_precision(mixed)
-            learner.use_compiler(compiled)
-            first, *later = timeit.repeat(partial(learner.update, [fresh]), number=1, repeat=11)
-            times[label] = f"{1000 * statistics.median(later) / (settings.horizon * settings.update_ratio):.2f}"
-        print(f"{algo}: {times}; compiling took {first:.0f} s")
-
-
-# Task, algorithm, seed, the budget of steps, and the training return at which a run may stop early.
+# Task, algorithm, the budget of steps, and the training return at which a run may stop early.
 GYMNASIUM_RUNS = [
-    *((CHEETAH, algo, seed, 3_000_000, 4800) for algo in ("ppo", "appo") for seed in range(3)),
-    ("Hopper-v5", "ppo", 0, 5_000_000, 2300),
-    ("Walker2d-v5", "ppo", 0, 5_000_000, 3500),
-    ("Ant-v5", "ppo", 0, 5_000_000, 2100),
+    (CHEETAH, "ppo", 3_000_000, 4800),
+    (CHEETAH, "appo", 3_000_000, 4800),
+    ("Hopper-v5", "ppo", 5_000_000, 2300),
+    ("Walker2d-v5", "ppo", 5_000_000, 3500),
+    ("Ant-v5", "ppo", 5_000_000, 2100),
 ]
 # Task, robot, backend and steps.
 WALKING_RUNS = [
@@ -220,14 +186,15 @@ WALKING_RUNS = [
 def learning(arguments):
     """Gymnasium's tasks are scored in Gymnasium's own env, from policy.onnx. Runs in --out are resumed."""
     common = {"quiet": True, "gpus": 0, "executor": arguments.executor}
-    for task, algo, seed, budget, target in GYMNASIUM_RUNS:
-        if arguments.only in (name := f"{task}-{algo}-{seed}"):
+    for task, algo, budget, target in GYMNASIUM_RUNS:
+        if arguments.only in (name := f"{task}-{algo}"):
             # A run ends with a whole update, which must not take it past the budget.
             settings = preset_settings(task, algo, "cpu")
             steps = budget - budget % (settings.envs * settings.horizon)
-            options = {"algo": algo, "seed": seed, "steps": steps, "target_return": target, **common}
-            result = train(task, out=arguments.out / name, **options)
-            print(f"{name}: {gymnasium_return(onnx_actor(result.policy.path), task):,.0f} {spent(result)}")
+            options = {"algo": algo, "steps": steps, "target_return": target, **common}
+            results = [train(task, out=arguments.out / f"{name}-{n}", seed=n, **options) for n in arguments.seeds]
+            returns = [gymnasium_return(onnx_actor(result.policy.path), task) for result in results]
+            print(f"{name}: return {spread(returns)} after {spread([result.steps for result in results])} steps")
     for task, robot, backend, steps in WALKING_RUNS:
         if arguments.only in (name := f"{task}-{backend}"):
             file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
@@ -241,16 +208,26 @@ def learning(arguments):
                 )
 
 
+def presets(arguments):
+    """The `gpu` presets, on CPU cores: the pendulum at its default budgets, and HalfCheetah until it runs."""
+    runs = [*(("InvertedPendulum-v5", algo, None) for algo in ALGORITHMS), (CHEETAH, "ppo", 3000)]
+    for task, algo, target in runs:
+        if arguments.only in (name := f"{task}-{algo}-gpu"):
+            options = {"algo": algo, "seed": arguments.seeds[0], "target_return": target, "out": arguments.out / name}
+            result = train(task, preset="gpu", gpus=0, quiet=True, executor=arguments.executor, **options)
+            print(f"{name}: {gymnasium_return(onnx_actor(result.policy.path), task):,.0f} {spent(result)}")
+
+
 def spent(result):
     return f"after {result.steps:,} steps and {result.metrics[-1]['seconds']:.0f} s"
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (envs, training, overlap, sac, walking, precision, step, learning)}
+    parts = {part.__name__: part for part in (envs, training, overlap, sac, peer, walking, learning, presets)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--robots", type=Path)
-    parser.add_argument("--seed", type=int, default=0, help="sac, walking")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(11, 16), help="no preset was tuned on these")
     parser.add_argument("--only", default="", help="learning, walking: only the runs whose name holds this text")
     parser.add_argument("--out", type=Path, default=Path("runs/rl-benchmark"), help="learning: where the runs go")
     parser.add_argument("--executor", default="ray", help="learning: PPO gives the same policy inline")

@@ -89,7 +89,7 @@ def race(task, judge, **options):
     return seconds if passed else None
 
 
-def peer_sac(limit, seed):
+def peer(arguments, limit=240):
     """Stable-Baselines3's SAC with its defaults and the faster number of threads, for at most `limit` seconds."""
     from stable_baselines3 import SAC
 
@@ -101,7 +101,7 @@ def peer_sac(limit, seed):
 
     trial(1)  # Pays for the imports.
     torch.set_num_threads(threads := min((1, 2), key=trial))
-    model, seconds, score = SAC("MlpPolicy", CHEETAH, device="cpu", seed=seed), 0.0, -np.inf
+    model, seconds, score = SAC("MlpPolicy", CHEETAH, device="cpu", seed=arguments.seeds[0]), 0.0, -np.inf
     while seconds < limit and score < CHEETAH_BAR:
         start = time.perf_counter()
         model.learn(1000, reset_num_timesteps=False)
@@ -114,16 +114,22 @@ def peer_sac(limit, seed):
     )
 
 
+def spread(values):
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+
+
 def sac(arguments):
-    """FastSAC and FlashSAC to a return of 3,000 on HalfCheetah. The peer gets twice the slower one's time."""
+    """FastSAC and FlashSAC to a return of 3,000 on HalfCheetah, within eight minutes."""
 
     def judge(folder):
         score = gymnasium_return(onnx_actor(folder / "policy.onnx"), CHEETAH)
         return score >= CHEETAH_BAR, f"return {score:,.0f}"
 
-    options = {"seed": arguments.seed, "target_return": CHEETAH_BAR, "time_limit": 240, "checkpoint_every": 5}
-    times = [race(CHEETAH, judge, algo=algo, **options) for algo in ("fastsac", "flashsac")]
-    peer_sac(2 * max(filter(None, times), default=240), arguments.seed)
+    options = {"target_return": CHEETAH_BAR, "time_limit": 470, "checkpoint_every": 5}
+    for algo in ("fastsac", "flashsac"):
+        if arguments.only in algo:
+            times = list(filter(None, (race(CHEETAH, judge, algo=algo, seed=n, **options) for n in arguments.seeds)))
+            print(f"{algo}: {len(times)} of {len(arguments.seeds)} seeds passed, in {times and spread(times)} s")
 
 
 def walking(arguments):
@@ -137,4 +143,4 @@ def walking(arguments):
     robot = arguments.robots and arguments.robots / "unitree_go2" / "scene.xml"
     for algo, steps in (("fastsac", 1_200_000), ("ppo", 2_500_000)):
         if arguments.only in algo:
-            race("go2-walk", judge, algo=algo, steps=steps, robot=robot, seed=arguments.seed, checkpoint_every=10)
+            race("go2-walk", judge, algo=algo, steps=steps, robot=robot, seed=arguments.seeds[0], checkpoint_every=10)

@@ -41,7 +41,8 @@ def gradient_speed(formula, objective, steps=2000):
     search = GradientSearch(formula, np.random.default_rng(0), objective)
     search.advance(1)
     start = time.process_time()
-    fewest = min(search.advance(200)[0].unsatisfied for _ in range(steps // 200))
+    calls = round(steps / search.trips)
+    fewest, steps = search.advance(calls * search.trips)[0].unsatisfied, calls * search.trips
     rate = formula.clause_count * search.size * steps / (time.process_time() - start)
     return f"{objective}: {rate / 1e6:.0f} M clause evaluations/s, {fewest} unsatisfied after {steps} steps"
 
