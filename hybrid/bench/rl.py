@@ -1,5 +1,6 @@
 """The four learners, with the walking task's presets, on made-up rollouts."""
 
+import gc
 import resource
 import sys
 from functools import partial
@@ -39,6 +40,7 @@ def _learner(algo: Algorithm, setup: Setup) -> Kernel:
 
     def measured(mode: Mode) -> tuple[Rehearsal, Timing]:
         if setup.on_gpu:
+            gc.collect()
             torch.accelerator.reset_peak_memory_stats()
         rehearsal = tuner.rehearse(mode, repeats=10)
         # A CPU has only the whole process's peak.

@@ -22,6 +22,7 @@ _THREAD_VARIABLES = (
 )
 # Each process's CUDA context takes some besides.
 _USABLE_MEMORY = 0.9
+UNIFIED_MEMORY_FACTOR = 4
 
 
 def worker_environment(threads: int, gpus: float) -> dict[str, str]:
@@ -94,7 +95,7 @@ def _unify_memory() -> None:
     bridge = sys.modules.get("jax._src.xla_bridge")
     if bridge and bridge.backends_are_initialized() and not os.environ.get("TF_FORCE_UNIFIED_MEMORY"):
         raise UsageError("--unified-memory: JAX has already started in this process; leave out --executor inline")
-    os.environ.update(_jax_memory(4.0), TF_FORCE_UNIFIED_MEMORY="true")
+    os.environ.update(_jax_memory(UNIFIED_MEMORY_FACTOR), TF_FORCE_UNIFIED_MEMORY="true")
 
 
 def _jax_memory(fraction: float) -> dict[str, str]:

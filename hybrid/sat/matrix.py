@@ -131,7 +131,8 @@ def spread(matrix: Matrix, by_clause: Sequence[Array], variables: int) -> tuple[
         return sums[0::2], sums[1::2]
     clauses, overflow, rest = matrix.occurrences
     table = jnp.concatenate([*by_clause, jnp.zeros_like(by_clause[0][:1])])
-    tail = functools.reduce(lambda sums, lists: _sum_lists(sums, lists).astype(table.dtype), overflow, table)
+    # A literal may be in more clauses than float16 can count, so these sums stay wide.
+    tail = functools.reduce(_sum_lists, overflow, table)
     positive, negative = (
         _sum_lists(table, clauses[:, sign::2]) + _sum_lists(tail, rest[:, sign::2]) for sign in (0, 1)
     )

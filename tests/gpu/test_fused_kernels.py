@@ -4,7 +4,6 @@ import functools
 
 import jax
 import pytest
-from alphafold.model import tri_flash
 from jax.experimental import pallas
 
 from hybrid.fold.alphafold import layouts, selfcheck
@@ -15,16 +14,23 @@ def interpreted(monkeypatch, tmp_path):
     monkeypatch.setenv("HYBRID_CACHE", str(tmp_path))
     monkeypatch.setattr(pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True))
     yield
-    # They hold whatever was planted.
+    # It holds whatever was planted.
     selfcheck.changes.clear_cache()
-    tri_flash.tri_flash.clear_cache()
 
 
-def test_fused_kernels_agree_with_plain_float32_on_a_stack_of_masked_proteins():
+@pytest.fixture
+def tri_flash():
+    pytest.importorskip("jax.experimental.pallas.triton", reason="JAX 0.12 has dropped Triton")
+    from alphafold.model import tri_flash
+
+    return tri_flash
+
+
+def test_fused_kernels_agree_with_plain_float32_on_a_stack_of_masked_proteins(tri_flash):
     assert 0 < selfcheck.disagreement("fused", bfloat16=True, stack=2) < selfcheck.tolerance(bfloat16=True) / 3
 
 
-def test_a_fused_kernel_that_ignores_the_mask_is_caught(monkeypatch):
+def test_a_fused_kernel_that_ignores_the_mask_is_caught(monkeypatch, tri_flash):
     attend = tri_flash.pallas_attention
     monkeypatch.setattr(
         tri_flash, "pallas_attention", lambda q, k, v, mask, *rest, **more: attend(q, k, v, 0 * mask, *rest, **more)

@@ -147,8 +147,8 @@ def compiles(monkeypatch):
 
 @every_algorithm
 def test_each_loss_is_compiled_once_for_the_rehearsal_and_the_whole_run(algo, compiles):
-    Tuner(RLConfig(task="any", algo=algo), SHAPES, SETTINGS[algo], "cpu").rehearse(Mode(compiled=True))
-    trained(make(algo, compiled=True), count=6)
+    Tuner(RLConfig(task="any", algo=algo), SHAPES, SETTINGS[algo], "cpu").rehearse(Mode(compiled=True, tf32=True))
+    trained(make(algo, compiled=True, tf32=True), count=6)
     assert len(compiles) == (2 if "sac" in algo else 1)
 
 
@@ -184,6 +184,18 @@ def test_a_graph_that_disagrees_is_dropped_with_one_line_unless_it_is_asked_for(
     assert (mode, "\n" in warning) == (Mode(), False)
     assert "so the plain one is used: it differs from the plain path by" in warning
     assert choose(algo, kernels="tuned") == (Mode(graph=True), [])
+
+
+def test_an_option_that_fails_is_named_in_every_run(device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: 1 / 0)
+    complaint = "training goes on without torch.compile: ZeroDivisionError: division by zero"
+    assert [choose(compile="auto"), choose(compile="auto")] == [(Mode(graph=True), [complaint])] * 2
+
+
+def test_the_callers_own_choice_of_tf32_is_left_as_it_was(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    trained(make("ppo"), count=1)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize(("eager", "compiled", "expected"), [(0.5, 1.0, False), (1.0, 0.5, True)])

@@ -67,6 +67,13 @@ def test_gathers_sum_a_literal_that_is_in_thousands_of_clauses():
     np.testing.assert_array_equal(np.stack([positive, negative], 1)[:-1], expected.reshape(-1, 2, 2)[:-1])
 
 
+def test_a_sum_past_the_range_of_float16_is_exact():
+    variables, groups = group_clauses(Formula.from_clauses([[1, 2 + number] for number in range(4000)]))
+    sparse = jax.device_put(Matrix(groups, list_occurrences(variables, groups)))
+    positive, _ = spread(sparse, [jnp.full((groups[0].shape[1], 1), 64, jnp.float16)], variables)
+    assert positive[0, 0] == 4000 * 64
+
+
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_position_too_near_zero_to_have_a_side_is_not_taken_for_a_model(tuned):
     search = GradientSearch(

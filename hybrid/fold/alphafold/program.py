@@ -1,6 +1,8 @@
 """One pass through the network as a JAX program, and the ways in which it can be computed."""
 
 import contextlib
+import importlib.util
+import os
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 from alphafold.model import config as configs
 from alphafold.model import modules, modules_multimer
 
+from hybrid.cluster.frameworks import UNIFIED_MEMORY_FACTOR
 from hybrid.cluster.kernels import default_jax_device
 from hybrid.fold.alphafold import layouts
 from hybrid.fold.alphafold.inputs import Batch
@@ -56,10 +59,14 @@ class Device(NamedTuple):
         device = default_jax_device()
         if device.platform == "cpu":
             return cls()
-        # Triton multiplies bfloat16 from NVIDIA's Ampere on.
+        # Triton multiplies bfloat16 from NVIDIA's Ampere on, and JAX 0.12 has dropped it.
         is_ampere = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+        has_triton = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
         # An allocator that keeps no account is taken to have a small card.
-        return cls((device.memory_stats() or {}).get("bytes_limit") or 8 << 30, is_ampere)
+        limit = (device.memory_stats() or {}).get("bytes_limit") or 8 << 30
+        # What is past the card's own memory is too slow to plan with.
+        own = limit // UNIFIED_MEMORY_FACTOR if os.environ.get("TF_FORCE_UNIFIED_MEMORY") else limit
+        return cls(own, is_ampere and has_triton)
 
     def uses_bfloat16(self, settings: Settings) -> bool:
         # A CPU only emulates it.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hybrid.cluster.frameworks import prepare_jax
-from hybrid.cluster.kernels import Kernels, cause_of
+from hybrid.cluster.kernels import Kernels, cause_of, is_out_of_memory
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold.plan import Order
 from hybrid.fold.alphafold.settings import Settings
@@ -110,7 +110,7 @@ class Predict:
         uploads = [self.helper.submit(self._upload, stack, bucket) for stack in stacks]
         results: list[Future[Artifacts | Failed]] = []
         for stack in stacks:
-            made = self._fold(stack, uploads.pop(0), size)
+            made = self._fold(stack, bucket, size, uploads.pop(0))
             results += [self.helper.submit(_packed, *pair) for pair in zip(stack, made, strict=True)]
         return [result.result() for result in results]
 
@@ -118,22 +118,25 @@ class Predict:
         return [self.uploader.upload(item.features, length) for item in items]
 
     def _fold(
-        self, items: list[Featurized], upload: "Future[list[Inputs]]", size: int
+        self, items: list[Featurized], padded: int, size: int, upload: "Future[list[Inputs]] | None" = None
     ) -> "list[list[Prediction] | Failed]":
-        bucket, length = items[0].job.bucket, len(items[0].features.order)
+        length = len(items[0].features.order)
         try:
-            by_model = [self._predict(upload.result(), model, size) for model in items[0].job.models]
+            # An upload may have found the device full of the protein before.
+            is_ahead = upload and not upload.exception()
+            proteins = (upload if upload and is_ahead else self.helper.submit(self._upload, items, padded)).result()
+            by_model = [self._predict(proteins, model, size) for model in items[0].job.models]
             return [list(predictions) for predictions in zip(*by_model, strict=True)]
-        except MemoryError:
-            failed = Failed(f"out of memory at {length:,} residues; lower --max-msa, or fold its domains one by one")
-            # Padding must not be what makes a query too large for the device.
-            if size == 1 and upload.result()[0].length > length:
-                return self._fold(items, self.helper.submit(self._upload, items, length), 1)
         except (HybridError, UsageError) as error:
             failed = Failed(str(error))
-        if size == 1:
-            return [failed]
-        return [self._fold([item], self.helper.submit(self._upload, [item], bucket), 1)[0] for item in items]
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            failed = Failed(f"out of memory at {length:,} residues; lower --max-msa, or fold its domains one by one")
+            # Padding must not be what makes a query too large for the device.
+            if size == 1 and padded > length:
+                return self._fold(items, length, 1)
+        return [failed] if size == 1 else [self._fold([item], padded, 1)[0] for item in items]
 
     def _predict(self, proteins: "list[Inputs]", model: int, size: int) -> "list[Prediction]":
         """A tuned path that passed its check may still fail on a real shape."""
@@ -141,7 +144,7 @@ class Predict:
         try:
             return network.predict(proteins, model, size)
         except Exception as error:
-            if isinstance(error, MemoryError | UsageError) or not network.tuned or self.kernels != "auto":
+            if is_out_of_memory(error) or isinstance(error, UsageError) or not network.tuned or self.kernels != "auto":
                 raise
             cause = cause_of(error)
         network.tuned = False

@@ -64,7 +64,8 @@ class Elastic:
                 self._decisions.append(Kill(replica.id))
 
     def _release_at(self, pool: Pool) -> float:
-        return pool.starved_since + max(_LEAST_GPU_LINGER, _LINGER_PER_STARTUP * pool.startup_seconds)
+        restart = pool.startup_seconds + pool.costs.warm_up
+        return pool.starved_since + max(_LEAST_GPU_LINGER, _LINGER_PER_STARTUP * restart)
 
     def _is_released(self, pool: Pool) -> bool:
         return self._flow.now >= self._release_at(pool)

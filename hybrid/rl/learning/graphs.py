@@ -1,5 +1,6 @@
 """Replaying an update as one CUDA graph, where running it would launch thousands of small kernels one by one."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -23,7 +24,15 @@ def capture(work: Work) -> Work:
         work()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    # Another thread pins memory meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work()
+    # Learners hold cycles, and a dead one's graph must not be collected in the middle of this capture.
+    gc.collect()
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        # Another thread pins memory meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work()
+    finally:
+        if was_collecting:
+            gc.enable()
     return graph.replay

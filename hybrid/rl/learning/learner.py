@@ -47,6 +47,8 @@ class Learner(ABC):
     settings: Settings
     modules: nn.ModuleDict
     optimisers: Sequence[Adam]
+    highest_rate = 1e-2
+    """For a learning rate that adapts."""
 
     def __init__(self, shapes: Shapes, rate: float, seed: int, device: str, team: Team | None) -> None:
         self.shapes, self.seed, self.device, self.team = shapes, seed, torch.device(device), team or Team()
@@ -141,8 +143,9 @@ class Learner(ABC):
 @contextmanager
 def _tensor_float(on: bool) -> Iterator[None]:
     """The switch is the whole process's, which under the inline executor is the caller's."""
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, on
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if on else "ieee"
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        matmul.fp32_precision = before

@@ -21,7 +21,7 @@ from hybrid.rl.rollout import Rollout
 from hybrid.rl.settings import PPOSettings
 from hybrid.rl.tasks.task import Shapes
 
-_RATE_STEP, _KL_BAND, _MIN_RATE, _MAX_RATE = 1.1, 1.2, 1e-5, 1e-2
+_RATE_STEP, _KL_BAND, _MIN_RATE = 1.1, 1.2, 1e-5
 
 
 class Experience(NamedTuple):
@@ -167,7 +167,7 @@ class OnPolicy(Learner):
 
     def _adapt_learning_rate(self, kl: Tensor) -> None:
         target, rate = self.settings.target_kl, self.learning_rate
-        lower, higher = (rate / _RATE_STEP).clamp(min=_MIN_RATE), (rate * _RATE_STEP).clamp(max=_MAX_RATE)
+        lower, higher = (rate / _RATE_STEP).clamp(min=_MIN_RATE), (rate * _RATE_STEP).clamp(max=self.highest_rate)
         rate.copy_(lower.where(kl > target * _KL_BAND, higher.where(kl < target / _KL_BAND, rate)))
 
     def figures(self) -> dict[str, float]:

@@ -1,6 +1,9 @@
 """Finding the fastest way to compute an update on a device, and checking it against the plain way."""
 
 import dataclasses
+import importlib.util
+import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hybrid.cluster.kernels import SelfCheck, cause_of, relative_error, require_agreement
+from hybrid.cluster.kernels import SelfCheck, cause_of, is_out_of_memory, relative_error, require_agreement
 from hybrid.rl.arrays import Array
 from hybrid.rl.config import RLConfig
 from hybrid.rl.learning import graphs
@@ -63,10 +66,18 @@ class Tuner:
             return Mode(compiled=compiled, bfloat16=asked.bfloat16 or suits)
         if config.kernels == "tuned":
             return self.fastest(asked, None, warn)
-        details = [config.precision, config.compile, config.learners, self._sizes()]
+        tools = [bool(importlib.util.find_spec("triton")), bool(shutil.which(os.environ.get("CC") or "cc"))]
+        details = [config.precision, config.compile, config.learners, tools, self._sizes()]
         check = SelfCheck(config.algo, device_name(self.device), ["torch"], Path(__file__).parent, details)
-        found = check.outcome(lambda: vars(self.fastest(asked, self.rehearse(Mode()), warn)), warn, restarts)
-        return Mode(**found["result"]) if "result" in found else asked
+
+        def trial() -> object:
+            complaints: list[str] = []
+            return vars(self.fastest(asked, self.rehearse(Mode()), complaints.append)), complaints
+
+        mode, complaints = check.outcome(trial, warn, restarts).get("result", (vars(asked), ()))
+        for complaint in complaints:
+            warn(complaint)
+        return Mode(**mode)
 
     def fastest(self, asked: Mode, plain: Rehearsal | None, warn: Callable[[str], None]) -> Mode:
         """Each option that is left to us is kept if it is faster, and agrees with `plain`.
@@ -91,7 +102,9 @@ class Tuner:
                 try:
                     if (taken := seconds(mode)) * _WORTHWHILE < least:
                         best, least = mode, taken
-                except Exception as error:  # noqa: BLE001 - Old GPUs lack bfloat16, and many machines lack Triton.
+                except Exception as error:  # Old GPUs lack bfloat16, and many machines lack Triton.
+                    if is_out_of_memory(error):
+                        raise
                     warn(f"training goes on without {Mode(**{option: True})}: {cause_of(error)}")
         return best
 
@@ -102,6 +115,7 @@ class Tuner:
         learner.use(mode)
         # Only now, since batch normalisation takes its momentum from the real rate, and that is compiled in.
         learner.settings = replace(settings, learning_rate=_REHEARSAL_RATE)
+        learner.highest_rate = _REHEARSAL_RATE
         learner.learning_rate.fill_(_REHEARSAL_RATE)
 
         def update() -> None:
