@@ -63,7 +63,7 @@ def test_a_users_pipeline_takes_its_modules_and_files_to_nodes_that_cannot_see_t
     output, _ = user.run(*own(user), "--address", cluster.address)
     assert json.loads(output)[:4] == ["beside", "carried", False, ""]
     assert json.loads(output)[4] in ("0", "1")
-    user.assert_placed("out", "accelerate", ["look"])
+    user.assert_placed("out", {"accelerate": 1}, ["look"])
 
 
 def test_fold_carries_a_small_database_and_predicts_on_the_gpu_node(user, cluster, esm):
@@ -93,7 +93,7 @@ def test_a_users_task_takes_the_model_beside_it(user, cluster):
         "task/reach.py", source.replace("from_string(ARM)", "from_file(__file__.replace('reach.py', 'arm.xml'))")
     )
     user.run("run", "rl", "task/reach.py:Reach", *SMALL_RL, "--address", cluster.address, "--out", "out")
-    user.assert_placed("out", "learn", ["collect"])
+    user.assert_placed("out", {"learn": 1}, ["collect"])
 
 
 @separate_disks
@@ -176,5 +176,5 @@ def test_a_run_asks_the_autoscaler_for_its_gpus_and_waits_for_them():
         assert '"GPU"' in user.run(cluster.address, program=[sys.executable, "-c", script])[0]
         cluster.gpu_node = cluster.add(cpus=1, gpus=1, env=GPU_NODE)
         assert driver.wait() == 0
-        user.assert_placed("out", "accelerate", ["look"])
+        user.assert_placed("out", {"accelerate": 1}, ["look"])
         assert '"GPU"' not in user.run(cluster.address, program=[sys.executable, "-c", script])[0]

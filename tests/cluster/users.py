@@ -66,14 +66,15 @@ class User:
         return list(csv.DictReader((self.folder / name).read_text().splitlines()))
 
     def assert_placed(self, out, on_gpu, on_cpu):
-        """Each replica of `on_gpu` had a GPU of its own on the GPU node, and no other replica saw one."""
+        """Each replica of a stage in `on_gpu` had its stage's share of a GPU on the GPU node, and no other saw one."""
         events = map(json.loads, (self.folder / out / "events.jsonl").read_text().splitlines())
         ready = [event for event in events if event["event"] == "ready" and event.get("node")]
-        assert {event["stage"] for event in ready} >= {on_gpu, *on_cpu}
-        held = {event["replica"]: (event["node"], event["devices"]) for event in ready if event["stage"] == on_gpu}
+        assert {event["stage"] for event in ready} >= {*on_gpu, *on_cpu}
+        held = {(e["stage"], e["replica"]): (e["node"], e["devices"]) for e in ready if e["stage"] in on_gpu}
         assert set(held.values()) <= {(self.cluster.gpu_node, "0"), (self.cluster.gpu_node, "1")}
-        assert len(set(held.values())) == len(held)
-        assert {event["devices"] for event in ready if event["stage"] != on_gpu} == {""}
+        for gpu in held.values():
+            assert sum(on_gpu[stage] for (stage, _), place in held.items() if place == gpu) <= 1
+        assert {event["devices"] for event in ready if event["stage"] not in on_gpu} == {""}
 
     def proteins(self):
         """Returns the words of a run of fold."""
@@ -88,7 +89,7 @@ class User:
         assert (row["id"], row["status"]) == ("cspB", "ok")
         assert int(row["homologs"]) > 0
         assert (self.folder / out / "structures/cspB.pdb").read_text().count(" CA ") == len(CSPB)
-        self.assert_placed(out, "predict", ["search", "featurize", "finish"])
+        self.assert_placed(out, {"contacts": 0.5, "predict": 0.5}, ["search", "featurize", "restrain", "finish"])
 
     def robot(self):
         """A robot in three files and three folders. Returns the words of a run of rl."""
@@ -106,7 +107,7 @@ class User:
     def assert_trained(self, out):
         assert int(self.table(f"{out}/metrics.csv")[-1]["steps"]) == 256
         assert json.loads((self.folder / out / "policy.json").read_text())["robot"] == f"{self.folder}/robot/scene.xml"
-        self.assert_placed(out, "learn", ["collect"])
+        self.assert_placed(out, {"learn": 1}, ["collect"])
 
     def formula(self):
         """Returns the words of a run of sat that only Ray's workers can finish."""
@@ -119,7 +120,7 @@ class User:
         clauses = [set(map(int, line.split()[:-1])) for line in lines if line[0] not in "cp"]
         assert all(true & clause for clause in clauses)
         assert not any(-literal in true for literal in true - {0})
-        self.assert_placed(out, "gradient", ["guided"])
+        self.assert_placed(out, {"gradient": 1}, ["guided"])
 
 
 def wait_until(condition):
