@@ -1,4 +1,4 @@
-# A Ray cluster on AWS with this checkout installed. From the checkout's root, with an ImageId filled in below:
+# A Ray cluster on AWS with this checkout installed. From the checkout's root, with each FILL-THIS-IN below filled in:
 #
 #   pip install ".[cluster]" boto3
 #   ray get-auth-token --generate > /dev/null
@@ -32,6 +32,10 @@ available_node_types:
       #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --name \
       #     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       ImageId: &image ami-FILL-THIS-IN
+      # A group that admits SSH from your own address, and anything from itself. Ray's own admits SSH from anywhere.
+      SecurityGroupIds: &group [sg-FILL-THIS-IN]
+      # A profile with the rights in examples/cluster/head-policy.json. Ray's own has all of EC2 and S3. Workers get none.
+      IamInstanceProfile: {Name: FILL-THIS-IN}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
@@ -43,6 +47,7 @@ available_node_types:
     node_config:
       InstanceType: c7i.8xlarge
       ImageId: *image
+      SecurityGroupIds: *group
       BlockDeviceMappings: *disk
       # The work on a node that is taken back is done again elsewhere. Remove this line to pay for on-demand nodes.
       InstanceMarketOptions: {MarketType: spot}
@@ -55,6 +60,7 @@ available_node_types:
     node_config:
       InstanceType: g6e.2xlarge
       ImageId: *image
+      SecurityGroupIds: *group
       BlockDeviceMappings: *disk
     # These take the place of setup_commands.
     worker_setup_commands:
@@ -66,8 +72,12 @@ available_node_types:
 
 # Large databases and AlphaFold2's parameters must be at one path on every node: add them here, or mount a shared disk.
 file_mounts:
-  ~/hybrid: .
-rsync_exclude: ["**/.git", "**/.git/**"]
+  ~/hybrid/hybrid: hybrid
+  ~/hybrid/pyproject.toml: pyproject.toml
+  ~/hybrid/constraints.txt: constraints.txt
+  ~/hybrid/README.md: README.md
+  ~/hybrid/LICENSE: LICENSE
+rsync_exclude: ["**/.*", "**/__pycache__"]
 rsync_filter: [.gitignore]
 
 setup_commands:

@@ -1,7 +1,7 @@
 """A task of your own: a two-link arm must put its tip on a target.
 
 hybrid run rl examples/reacher.py:Reach --steps 200000 --out runs/reach
-hybrid eval runs/reach --video reach.mp4
+hybrid eval runs/reach --task examples/reacher.py:Reach --video reach.mp4
 """
 
 import mujoco

@@ -22,9 +22,6 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 
-# `ray stop` would end those too.
-trap 'kill $(jobs -p) 2> /dev/null || true; wait' EXIT
-
 # Ray refuses to start with only the first of these, which Slurm sets. HIP counts within those GPUs.
 if [ -n "${ROCR_VISIBLE_DEVICES:-}" ] && [ -z "${HIP_VISIBLE_DEVICES:-}" ]; then
     IFS=, read -ra cards <<< "$ROCR_VISIBLE_DEVICES"
@@ -34,6 +31,15 @@ fi
 
 step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL)
 node=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 --disable-usage-stats)
+
+# Ray opens its folder to everybody, so on each node that lies inside one that is yours alone.
+folder=${RAY_TMPDIR:-/tmp}/hy-$(python -c 'import secrets; print(secrets.token_hex(4))')
+on_each_node() {
+    "${step[@]}" --nodes="$SLURM_JOB_NUM_NODES" sh -c "$1" sh "$folder"
+}
+# `ray stop` would end other jobs' Rays too.
+trap 'kill $(jobs -p) 2> /dev/null || true; wait; on_each_node "rm -rf \"\$1\""' EXIT
+on_each_node 'mkdir -m 700 "$1" || test -O "$1"'
 
 # Takes their number, and the process of the step that starts them.
 wait_for_nodes() {
@@ -56,7 +62,7 @@ PYTHON
 }
 
 "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${node[@]}" --head --port="$port" \
-    --include-dashboard=false --temp-dir="${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID" >&2 &
+    --include-dashboard=false --temp-dir="$folder/r" >&2 &
 wait_for_nodes 1 $!
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others > 0)); then

@@ -12,8 +12,13 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from hybrid.errors import UsageError
 from hybrid.runs.config import Field, RunConfig, build_config, config_fields
+from hybrid.runs.secrets import from_environment
 
 T = TypeVar("T")
+
+# Resources and budgets.
+_SAME_WORK = {"cpus", "gpus", "address", "executor", "item_timeout", "quiet", "device", "collectors", "learners"}
+_SAME_WORK |= {"kernels", "steps", "time_limit", "target_return", "timeout", "checkpoint_every"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +30,8 @@ def parse(
     config_type: type[T], argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
 ) -> T:
     """The config that the flags give, over any `--config` file, over the defaults."""
-    return build_config(config_type, given(config_type, argv, prog=prog, description=description, docs_from=docs_from))
+    values = given(config_type, argv, prog=prog, description=description, docs_from=docs_from)
+    return build_config(config_type, from_environment(config_type) | values)
 
 
 def given(
@@ -49,8 +55,25 @@ def given(
     if "config" in values:
         from hybrid.runs.config_file import read_config
 
-        values = read_config(values.pop("config"), config_type) | values
+        path = values.pop("config")
+        saved = read_config(path, config_type)
+        if saved.get("out") and "out" not in values and (flag := _other_work(path, saved, values, fields)):
+            from hybrid.runs.progress import say
+
+            out = saved.pop("out")
+            say(f"{flag} differs from {path}, so this run gets a folder of its own; --out {out} overrides that")
+        values = saved | values
     return values
+
+
+def _other_work(path: Path, saved: dict[str, Any], values: dict[str, Any], fields: dict[str, Field]) -> str | None:
+    """A flag that asks for other results than those in the file's `out`, which they would replace."""
+    is_a_runs_own = path.with_name("run.json").exists()
+    for name in sorted(values.keys() & saved.keys() - _SAME_WORK):
+        field = fields[name]
+        if (is_a_runs_own or field.positional) and field.convert(values[name], field.flag) != saved[name]:
+            return field.flag
+    return None
 
 
 def _options(field: Field, doc: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
 from hybrid.runs.config import config_fields
 from hybrid.runs.progress import say
+from hybrid.runs.secrets import is_secret, variable
 from hybrid.submit.package import Command
 
 _DESCRIPTION = (
@@ -29,6 +30,8 @@ class SubmitConfig:
     """The cluster's dashboard, such as http://127.0.0.1:8265; by default RAY_API_SERVER_ADDRESS or RAY_ADDRESS."""
     send: tuple[Path, ...] = ()
     """A further file or folder to send, which your code opens by a relative path. Repeat it for several."""
+    insecure: bool = False
+    """Use plain HTTP to another machine, where anybody on the way can read the token and the job."""
     no_wait: bool = False
     """Print the job's name and leave it running."""
     no_fetch: bool = False
@@ -57,7 +60,7 @@ def main(argv: list[str]) -> int:
     from hybrid.cluster.jobs import JobServer
     from hybrid.submit.client import Job
 
-    server, fetch = JobServer(address), not config.no_fetch
+    server, fetch = JobServer(address, config.insecure), not config.no_fetch
     if command is None:
         job = Job.find(server, config.attach or config.stop or "")
         if config.attach:
@@ -95,7 +98,13 @@ def read_command(words: list[str]) -> Command:
     values = given(command.config_type, flags, prog=f"hybrid run {pipeline}")
     settings: dict[str, Any] = {name: fields[name].convert(value, fields[name].flag) for name, value in values.items()}
     for field in fields.values():
-        if field.default is dataclasses.MISSING and field.name not in settings:
+        if is_secret(field, settings.get(field.name)):
+            if settings.get(field.name):
+                raise UsageError(
+                    f"{field.flag} is a secret, and Ray would keep it on every node and show it in its dashboard: "
+                    f"leave it out, and start the head node's Ray with the variable {variable(field)}"
+                )
+        elif field.default is dataclasses.MISSING and field.name not in settings:
             raise UsageError(f"{field.flag} is required")
         if field.kind is Path and field.default and field.name not in settings:
             settings[field.name] = field.convert(field.default, field.flag)

@@ -54,6 +54,14 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("HYBRID_CACHE") or default) / name
 
 
+def private_cache_folder(name: str) -> Path:
+    """One for copies of the user's own data, which nobody else may enter."""
+    with contextlib.suppress(OSError):  # Whoever writes there will say why it cannot.
+        cache_folder(name).mkdir(0o700, parents=True, exist_ok=True)
+        cache_folder(name).chmod(0o700)
+    return cache_folder(name)
+
+
 def install_command(extra: str) -> str:
     return f'pip install ".[{extra}]" in hybrid\'s checkout'
 

@@ -7,6 +7,7 @@ pick up a log where a broken connection left it.
 import asyncio
 import hashlib
 import io
+import ipaddress
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -33,9 +34,17 @@ class Unreachable(HybridError):
 class JobServer:
     """Raises UsageError at once if the address or the token is wrong."""
 
-    def __init__(self, address: str) -> None:
-        self.url = _url(address)
+    def __init__(self, address: str, insecure: bool = False) -> None:
+        self.url, self.insecure = _url(address), insecure
         self._headers = _token_header()
+        parts = urlsplit(self.url)
+        if parts.scheme == "http" and not (insecure or _is_loopback(parts.hostname or "")):
+            port = parts.port or 80
+            raise UsageError(
+                f"--address {address}: your token, code and inputs would cross the network in clear. Use https, or "
+                f"open a tunnel with `ssh -N -L 8265:127.0.0.1:{port} {parts.hostname}` and give --address "
+                "http://127.0.0.1:8265; on a network that you trust, pass --insecure"
+            )
         hint = "give the dashboard's URL, whose usual port is 8265"
         try:
             is_ray = "ray_version" in self._request("GET", "version", patience=_FIRST_PATIENCE)
@@ -160,6 +169,13 @@ def _url(address: str) -> str:
     except ValueError:
         pass
     raise UsageError(f"--address {address}: give the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _token_header() -> dict[str, str]:

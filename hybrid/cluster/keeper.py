@@ -15,6 +15,9 @@ from typing import Any
 
 from hybrid.cluster.lifetime import adopt_orphans, die_with_parent, kill_descendants, reap_children
 
+RAY_FOLDER = "r"
+"""Ray opens its folder to everybody, so that lies inside one that is the user's alone."""
+
 _IDLE = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
 
 
@@ -82,7 +85,7 @@ def _boot(request: dict[str, Any]) -> None:
     parameters = RayParams(
         num_cpus=request["cpus"],
         num_gpus=request["gpus"],
-        temp_dir=request["folder"],
+        temp_dir=str(Path(request["folder"], RAY_FOLDER)),
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,

@@ -2,7 +2,6 @@
 agree with the plain one there before a run relies on it."""
 
 import contextlib
-import fcntl
 import hashlib
 import importlib
 import json
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hybrid.cluster.frameworks import cache_folder
+from hybrid.cluster.locks import lock_file
 from hybrid.errors import HybridError
 
 Kernels = Literal["auto", "tuned", "plain"]
@@ -73,7 +73,7 @@ class SelfCheck:
             with contextlib.suppress(OSError):  # With no cache, each run makes the trial.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 # Replicas start together, and one trial serves them all.
-                fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+                stack.enter_context(lock_file(path.with_suffix(".lock"), wait=True))
             outcome = _read(path)
             if outcome == _UNFINISHED and restarts:
                 _write(path, outcome := {"failure": "its process died"})

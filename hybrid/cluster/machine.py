@@ -82,9 +82,11 @@ def _memory() -> int:
 
 
 def is_short_of_memory() -> bool:
-    """Whether this node is near the 95% at which Ray starts to kill workers. Only Linux can say."""
+    """Whether this node is near the 95% at which Ray starts to kill workers."""
+    import psutil
+
     try:
-        free = 1024 * _table(Path("/proc/meminfo"))["MemAvailable:"]
+        free = psutil.virtual_memory().available
         if (limit := _numbers("memory.max")) and (used := _numbers("memory.current")):
             # Files that were read count as used, but give way.
             cached = _table(_CGROUP / "memory.stat")

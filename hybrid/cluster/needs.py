@@ -1,5 +1,7 @@
 """Files and programs that have to be on a node before a stage can run there."""
 
+import functools
+import hashlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -11,19 +13,25 @@ from hybrid.errors import UsageError
 
 _PATIENCE = 60.0
 _MOST_SHOWN = 3
+_READ_WHOLE, _SAMPLES, _SAMPLE_BYTES = 4 << 30, 1024, 1 << 16
 
 
 @dataclass(frozen=True)
 class Need:
     what: Path | str
     size: int | None = None
-    """A file's size where the driver is. Another version of a database would quietly give other results."""
+    mark: tuple[int, ...] | None = None
+    digest: str | None = None
+    """Of the file where the driver is. Other weights, or another version of a database, would give other results."""
 
     @classmethod
-    def of(cls, what: Path | str) -> "Need":
+    def of(cls, what: Path | str, is_cluster: bool) -> "Need":
         if isinstance(what, str):
             return cls(what)
-        return cls(what.absolute(), what.stat().st_size if what.is_file() else None)
+        if not what.is_file():
+            return cls(what.absolute())
+        mark = _mark(what)
+        return cls(what.absolute(), what.stat().st_size, mark, _digest(what, mark) if is_cluster else None)
 
     def problem(self) -> str | None:
         """What is wrong with it on this node."""
@@ -33,7 +41,25 @@ class Need:
             return f"cannot read {self.what}: copy or mount it there, at the same path"
         if self.size is not None and (size := self.what.stat().st_size) != self.size:
             return f"has another {self.what}, of {size:,} bytes and not {self.size:,}: copy it there again"
+        if self.digest and (mark := _mark(self.what)) != self.mark and _digest(self.what, mark) != self.digest:
+            return f"has another {self.what}, of the same size: copy it there again"
         return None
+
+
+def _mark(path: Path) -> tuple[int, ...]:
+    """Equal on two nodes only if they see the very same file."""
+    status = path.stat()
+    return status.st_ino, status.st_ctime_ns, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(path: Path, mark: tuple[int, ...]) -> str:
+    """Of all of any model's weights. Of a larger database, whose records shift with any edit, an even sample."""
+    with path.open("rb") as file:
+        if (size := path.stat().st_size) <= _READ_WHOLE:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        places = [*range(0, size, size // _SAMPLES), size - _SAMPLE_BYTES]
+        return hashlib.sha256(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, place) for place in places)).hexdigest()
 
 
 def first_problem(needs: Sequence[Need]) -> str | None:

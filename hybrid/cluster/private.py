@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.cluster.gpus import ray_variables
+from hybrid.cluster.keeper import RAY_FOLDER
 from hybrid.cluster.lifetime import python_command
 from hybrid.cluster.machine import Machine, local_machine
 from hybrid.errors import HybridError
@@ -42,7 +43,7 @@ _DRIVER_FLAGS = {
 _QUIET = {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}
 _NATIVE_LOG_LEVEL, _FATAL = "_ZN3ray6RayLog19severity_threshold_E", 3
 # Socket paths below Ray's folder may not pass 107 bytes.
-_LONGEST_PARENT = 20
+_LONGEST_PARENT = 18
 
 
 class PrivateRay:
@@ -85,7 +86,7 @@ class PrivateRay:
             self._undo.enter_context(driver_flags(ENABLE_RAY_CLUSTER=False))
             self._undo.enter_context(_driver_settings(self._variables))
             self._undo.callback(ray.shutdown)
-            init_quietly(address, _temp_dir=str(self._folder))
+            init_quietly(address, _temp_dir=str(self._folder / RAY_FOLDER))
 
     def close(self) -> None:
         # A driver that loses its Ray while connected is ended by Ray, so it lets go first.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.cluster.frameworks import cache_folder, require_extra
+from hybrid.cluster.frameworks import private_cache_folder, require_extra
 from hybrid.cluster.machine import local_machine
 from hybrid.cluster.session import Session
 from hybrid.errors import UsageError
@@ -17,7 +17,8 @@ from hybrid.fold.draft import stages as draft
 from hybrid.fold.draft.buckets import MAX_LENGTH
 from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 from hybrid.fold.inputs.a3m import read_msa
-from hybrid.fold.inputs.queries import Limits, Query, read_queries
+from hybrid.fold.inputs.checks import Limits
+from hybrid.fold.inputs.queries import Inputs, Query, read_queries
 from hybrid.fold.pipeline import build_alphafold, build_draft, build_search, searching
 from hybrid.fold.report import description
 from hybrid.fold.results import FoldResult, Results
@@ -59,25 +60,26 @@ def predict(inputs: PathLike | Iterable[PathLike] = (), **settings: Any) -> Fold
 
 def run(config: FoldConfig) -> FoldResult:
     _require(config)
-    queries = _read(config)
+    inputs = _read(config)
     shards = plan_shards(config.db)
     config = config if config.search_only else within_support(config, "JAX")
     if config.executor == "inline":
-        return _fold(config, queries, shards, None)
+        return _fold(config, inputs, shards, None)
     # Batches and buckets depend on the GPUs, which are not known until a cluster is joined.
     with contextlib.closing(Session(config.address, config.cpus, config.gpus)) as session:
-        return _fold(config, queries, shards, session)
+        return _fold(config, inputs, shards, session)
 
 
-def _fold(config: FoldConfig, queries: list[Query], shards: list[Shard], session: Session | None) -> FoldResult:
-    groups = _distinct(queries)
+def _fold(config: FoldConfig, inputs: Inputs, shards: list[Shard], session: Session | None) -> FoldResult:
+    groups = _distinct(inputs.queries)
     method = _choose(config, shards, [group[0] for group in groups if not group[0].error], session)
     if config.is_alphafold and not config.search_only:
         # One bucket after another, so that few shapes are live at once, and the run does not end on a long protein.
         groups.sort(key=lambda group: (not group[0].error, len(group[0].chains) == 1, -group[0].length))
     search = [config.search, files_id(shard.path for shard in shards)] if shards else None
-    cache = (config.alignment_cache or cache_folder("alignments")) if shards else None
-    with RunFolder.open(config.out or default_folder("fold"), "fold", config) as folder:
+    cache = (config.alignment_cache or private_cache_folder("alignments")) if shards else None
+    out = config.out or default_folder("fold")
+    with RunFolder.open(out, "fold", config, inputs=[*inputs.files, *config.db]) as folder:
         store = Store(folder.path, search, cache)
         results = Results(folder, store, config)
         slots: dict[int, Slot] = {}
@@ -86,7 +88,7 @@ def _fold(config: FoldConfig, queries: list[Query], shards: list[Shard], session
             for index, (query, *_) in enumerate(groups):
                 if not (error := query.error):
                     try:
-                        slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query))
+                        slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query), query.part)
                     except OSError as cause:
                         error = f"cannot read {query.a3m}: {cause.strerror}"
                 if error:
@@ -109,7 +111,7 @@ def _fold(config: FoldConfig, queries: list[Query], shards: list[Shard], session
             method.pipeline.describe(**description(config, len(groups)))
             method.pipeline.run(items(), config, out=folder, on_result=settle)
         finally:
-            result = results.write_table(queries)
+            result = results.write_table(inputs.queries)
     return result
 
 
@@ -122,14 +124,17 @@ def _require(config: FoldConfig) -> None:
             require_extra("relax", "openmm")
 
 
-def _read(config: FoldConfig) -> list[Query]:
+def _read(config: FoldConfig) -> Inputs:
     limits = Limits() if config.is_alphafold or config.search_only else Limits(MAX_LENGTH, complexes=False)
+    limits = replace(limits, is_protein=config.protein, single_sequence=config.single_sequence)
     inputs = read_queries(config.inputs, limits, config.pairs)
     for warning in inputs.warnings[:MAX_WARNINGS]:
         say(f"warning: {warning}")
     if len(inputs.warnings) > MAX_WARNINGS:
         say(f"warning: and {len(inputs.warnings) - MAX_WARNINGS:,} more about the input")
-    return [replace(query, a3m=None) for query in inputs.queries] if config.single_sequence else inputs.queries
+    if config.single_sequence:
+        inputs.queries = [replace(query, a3m=None, part=0) for query in inputs.queries]
+    return inputs
 
 
 def _distinct(queries: list[Query]) -> list[list[Query]]:
@@ -164,7 +169,7 @@ def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query], sessi
 
 
 def _target(query: Query, slot: Slot, store: Store, method: _Method) -> Target:
-    given = read_msa(query.a3m, query.chains) if query.a3m else None
+    given = read_msa(query.a3m, query.chains, query.part) if query.a3m else None
     return Target(query.chains, slot, given, store.alignments(slot), method.order(query, slot, store))
 
 

@@ -21,7 +21,9 @@ _MOST_ROWS = 16_384
 @dataclass(frozen=True, kw_only=True)
 class FoldConfig(RunConfig):
     inputs: Positional[tuple[Path, ...]] = ()
-    """FASTA, CSV, TSV or A3M files, plain or compressed, or folders of them. SEQ:SEQ is a complex."""
+    """FASTA, A3M, tables, Boltz's or AlphaFold 3's job files, or folders of them. SEQ:SEQ is a complex."""
+    protein: bool = False
+    """Fold a query even if it looks like DNA, RNA or a word."""
     pairs: tuple[Path, ...] = ()
     """Two inputs, BAITS CANDIDATES: fold each bait with each candidate."""
     db: tuple[Path, ...] = ()

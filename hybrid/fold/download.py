@@ -1,6 +1,6 @@
 """Fetching AlphaFold2's parameters or a sequence database. An interrupted download goes on where it stopped."""
 
-import fcntl
+import contextlib
 import gzip
 import http.client
 import json
@@ -13,10 +13,12 @@ import urllib.error
 import urllib.request
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from hybrid.cluster.locks import lock_file
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold.parameters import model_name, parameters_id
 from hybrid.runs.progress import say
@@ -74,13 +76,7 @@ def download(name: str, folder: Path, url: str | None = None, quiet: bool = Fals
             say(f"{target} is already there; delete it to download it again", quiet)
             return target
         folder.mkdir(parents=True, exist_ok=True)
-        with partial.open("a+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another download is writing {partial}; wait for it") from None
-            except OSError:  # Some cluster file systems have no locks.
-                pass
+        with _locked(partial), partial.open("a+b") as file:
             try:
                 _fetch(url, file, _origin_file(partial), copies=2 if is_archive else 1, quiet=quiet)
             finally:
@@ -99,6 +95,20 @@ def download(name: str, folder: Path, url: str | None = None, quiet: bool = Fals
     except OSError as error:
         raise HybridError(f"cannot write {error.filename or folder}: {error.strerror}; choose another --to") from error
     return target
+
+
+@contextlib.contextmanager
+def _locked(partial: Path) -> Iterator[None]:
+    path = partial.with_name(f"{partial.name}.lock")
+    try:
+        lock = lock_file(path)
+    except TimeoutError:
+        raise UsageError(f"another download is writing {partial}; wait for it") from None
+    with lock:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _origin_file(partial: Path) -> Path:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from string import ascii_lowercase
 
+ORDER_TAG = "chains="
+
 _NO_INSERTIONS = str.maketrans("", "", ascii_lowercase)
 
 
@@ -64,6 +66,15 @@ class Msa:
 
 def distinct(chains: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(chains))
+
+
+def with_order(a3m: bytes, chains: tuple[str, ...]) -> bytes:
+    """A complex's A3M, with the order of its chains in the first header if ColabFold's form would lose it."""
+    order = [distinct(chains).index(chain) + 1 for chain in chains]
+    if order == sorted(order):
+        return a3m
+    sizes, header, rest = a3m.split(b"\n", 2)
+    return b"\n".join([sizes, header + f" {ORDER_TAG}{','.join(map(str, order))}".encode(), rest])
 
 
 def columns(row: str) -> str:

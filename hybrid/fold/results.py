@@ -2,15 +2,15 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
 
-from hybrid.errors import HybridError
+from hybrid.errors import HybridError, UsageError
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.inputs.queries import Query
+from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
 from hybrid.fold.store import Relaxation, Slot, Store, Summary
 from hybrid.runs.folder import RunFolder
@@ -22,6 +22,7 @@ _MODEL_FILE = re.compile(
     r"_((un)?relaxed_rank_\w+_seed_\d+\.pdb|scores_rank_\w+_seed_\d+\.json"
     r"|predicted_aligned_error_v1\.json|(plddt|pae|coverage)\.png)"
 )
+_OUTPUT = re.compile(rf"structures/\{{id\}}\.pdb|models/\{{id\}}/\{{id\}}{_MODEL_FILE.pattern}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,7 @@ class Results:
 
     def __init__(self, folder: RunFolder, store: Store, config: FoldConfig) -> None:
         self._folder, self._store, self._config = folder, store, config
+        self._outputs = folder.outputs
         self._rows: dict[str, Row] = {}
 
     def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation]) -> None:
@@ -71,7 +73,7 @@ class Results:
             raise self._lost()
         if len(query.chains) == 1:
             a3m = f">{query.id}\n".encode() + a3m.partition(b"\n")[2]
-        self._write(f"alignments/{query.id}.a3m", a3m)
+        self._outputs.write(f"alignments/{query.id}.a3m", with_order(a3m, query.chains))
         relaxed = structure = None
         if not self._config.search_only:
             if self._config.relax:
@@ -90,7 +92,7 @@ class Results:
         say(f"error: {error}")
         # An earlier run's files under this id would pass for this query's. Their content stays in the store.
         for name in ("alignments/{}.a3m", "structures/{}.pdb", "structures/{}.cif"):
-            (self._folder.path / name.format(query.id)).unlink(missing_ok=True)
+            self._outputs.remove(name.format(query.id))
         self._sweep(query, keep=set())
         self._rows[query.id] = Row(query.id, query.header, query.length, "failed", error=error)
 
@@ -98,7 +100,9 @@ class Results:
         """Write `results.csv` for those of the queries that are settled. With none, an earlier run's table stays."""
         table = [self._rows[query.id] for query in queries if query.id in self._rows]
         if table:
-            self._write("results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)).encode())
+            self._outputs.write(
+                "results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)).encode()
+            )
         return FoldResult(self._folder.path, table)
 
     def _unbundle(self, query: Query, bundles: list[str]) -> set[str]:
@@ -109,10 +113,11 @@ class Results:
                 with zipfile.ZipFile(self._folder.path / bundle) as archive:
                     for entry in archive.infolist():
                         name = entry.filename.replace("{id}", query.id)
-                        path = self._folder.path / name
-                        # A resumed run passes over every finished query, and a checksum is quicker than unpacking.
-                        if name not in names and not (path.is_file() and zlib.crc32(path.read_bytes()) == entry.CRC):
-                            self._folder.write(name, archive.read(entry))
+                        if not _OUTPUT.fullmatch(entry.filename):
+                            place = self._folder.path / bundle
+                            raise UsageError(f"{place} holds {entry.filename!r:.80}, which no run writes; delete it")
+                        if name not in names:
+                            self._outputs.write(name, archive.read(entry))
                         names.add(name)
             except (FileNotFoundError, zipfile.BadZipFile) as error:
                 raise self._lost() from error
@@ -122,7 +127,7 @@ class Results:
         """Remove the models of earlier settings, whose ranks would contradict the present ones."""
         for path in (self._folder.path / "models" / query.id).glob(f"{query.id}_*"):
             if _MODEL_FILE.fullmatch(path.name, len(query.id)) and f"models/{query.id}/{path.name}" not in keep:
-                path.unlink()
+                self._outputs.remove(f"models/{query.id}/{path.name}")
 
     def _convert(self, query: Query) -> None:
         """An mmCIF file that an earlier run asked for is kept up to date too."""
@@ -131,13 +136,7 @@ class Results:
             from hybrid.fold.structure import mmcif
 
             pdb = (self._folder.path / f"{name}.pdb").read_text()
-            self._write(f"{name}.cif", mmcif(pdb, query.id, query.chains).encode())
-
-    def _write(self, name: str, data: bytes) -> None:
-        """A file that is already right keeps its date, so that `make` and `rsync` see no change after a resume."""
-        path = self._folder.path / name
-        if not path.is_file() or path.read_bytes() != data:
-            self._folder.write(name, data)
+            self._outputs.write(f"{name}.cif", mmcif(pdb, query.id, query.chains).encode())
 
     def _lost(self) -> HybridError:
         return HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")

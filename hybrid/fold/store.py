@@ -63,10 +63,11 @@ class Store:
         self.folder, self._search, self._cache = folder, content_id([SEARCH_VERSION, search]), cache
         self._can_share = True
 
-    def slot(self, chains: tuple[str, ...], a3m: Path | None, model: object) -> Slot:
+    def slot(self, chains: tuple[str, ...], a3m: Path | None, model: object, part: int = 0) -> Slot:
         """`model` is all that the outputs depend on, besides the alignment."""
         names = {chain: store_name([self._search, (chain,)], "a3m.gz") for chain in chains}
-        alignment = store_name([[SEARCH_VERSION, file_digest(a3m)] if a3m else self._search, chains], "a3m.gz")
+        given = [SEARCH_VERSION, file_digest(a3m), *[part] * bool(part)] if a3m else None
+        alignment = store_name([given or self._search, chains], "a3m.gz")
         return Slot({} if a3m else names, alignment, store_name([alignment, model], "zip"))
 
     def read(self, name: str) -> bytes | None:

@@ -11,7 +11,7 @@ from hybrid.pipelines.outcome import Input, Interrupted, Outcome, Run
 from hybrid.pipelines.pipeline import Pipeline
 from hybrid.pipelines.stage import Artifacts, Context, Done, Failed, Joined, Many, Split, Stop
 from hybrid.pipelines.usercode import load
-from hybrid.runs.config import Positional, RunConfig, build_config
+from hybrid.runs.config import Positional, RunConfig, Secret, build_config
 
 if TYPE_CHECKING:
     from hybrid.pipelines.planning.prediction import Prediction
@@ -34,6 +34,7 @@ __all__ = [
     "Queue",
     "Run",
     "RunConfig",
+    "Secret",
     "Split",
     "Stop",
     "load",

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from hybrid.cluster.frameworks import cache_folder
+from hybrid.cluster.frameworks import private_cache_folder
 from hybrid.errors import UsageError
 from hybrid.runs.files import write_atomically
 
@@ -40,7 +40,7 @@ def on_this_node(folder: Path, files: dict[str, bytes]) -> Path:
     if all(_holds(folder / name, data) for name, data in files.items()):
         return folder
     digests = sorted((name, hashlib.sha256(data).hexdigest()) for name, data in files.items())
-    copy = cache_folder("carried") / hashlib.sha256(ascii(digests).encode()).hexdigest()[:32]
+    copy = private_cache_folder("carried") / hashlib.sha256(ascii(digests).encode()).hexdigest()[:32]
     for name, data in files.items():
         if not _holds(copy / name, data):
             write_atomically(copy / name, data)

@@ -15,6 +15,7 @@ from hybrid.pipelines.outcome import Outcome, Run
 from hybrid.runs.config import RunConfig, build_config, config_fields, unknown_setting
 from hybrid.runs.description import Description
 from hybrid.runs.folder import RunFolder
+from hybrid.runs.secrets import secret_values
 
 
 class StageOptions(TypedDict, total=False):
@@ -145,7 +146,7 @@ class Pipeline:
             description = self._description
             if graph.takes_input and isinstance(items, Sized):
                 description = dataclasses.replace(description, total=len(items))
-            recorder = Recorder(graph, description, folder, config.quiet, on_result)
+            recorder = Recorder(graph, description, folder, config.quiet, on_result, secret_values(config))
             stack.callback(recorder.close)
             return drive(graph, config, Feed(graph, items, settings, recorder), recorder, shared, time_limit)
 

@@ -1,12 +1,13 @@
 """The driver's bookkeeping: outcomes for the caller, and everything that goes into the run folder."""
 
+import contextlib
 import json
 import math
 import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,10 +18,11 @@ from hybrid.pipelines.scheduler.messages import Call, Finish, Lost, Notice, Reso
 from hybrid.runs import plain
 from hybrid.runs.description import Description
 from hybrid.runs.files import JsonLines
-from hybrid.runs.folder import FORMAT_VERSION, RunFolder
+from hybrid.runs.folder import FORMAT_VERSION, RunFolder, default_folder
 from hybrid.runs.history import History
 from hybrid.runs.ledger import Entry, Ledger
 from hybrid.runs.progress import Progress, hush_libraries, say
+from hybrid.runs.secrets import hide
 from hybrid.runs.status import Gauge
 from hybrid.runs.verdict import judge
 
@@ -41,7 +43,12 @@ class Recorder:
         folder: RunFolder | None,
         quiet: bool,
         on_result: Callable[[Outcome], object] | None,
+        secrets: Sequence[str] = (),
     ) -> None:
+        self._secrets = secrets
+        self._spare: RunFolder | None = None
+        """For the files of a run that was given no folder."""
+        self._summary_mode: int | None = None
         self._graph, self._folder, self._quiet, self._on_result = graph, folder, quiet, on_result
         hush_libraries()
         self._began = time.monotonic()
@@ -58,7 +65,9 @@ class Recorder:
         if folder:
             self.note(f"run folder: {folder.path}")
             # If this run is killed, the last one's summary must not stand for it.
-            (folder.path / "summary.json").unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                self._summary_mode = (folder.path / "summary.json").stat().st_mode
+                (folder.path / "summary.json").unlink()
         self.states = {
             spec.name: state
             for spec in graph.stages
@@ -71,7 +80,11 @@ class Recorder:
     def log(self, event: str, **fields: Any) -> None:
         if event == "kill":
             self._cut(fields["stage"], fields["replica"])
-        record = {"t": round(self.now(), 4), "event": event, **fields}
+        record = {
+            "t": round(self.now(), 4),
+            "event": event,
+            **(hide(fields, self._secrets) if self._secrets else fields),
+        }
         self._history.add(record)
         if self._events:
             self._events.append(record)
@@ -176,10 +189,10 @@ class Recorder:
 
     def write(self, contents: Mapping[str, bytes]) -> None:
         for name, data in contents.items():
-            if self._folder:
-                self._folder.write(name, data)
-            else:
-                self.warn("the stages' files are not kept, because the run has no `out` folder")
+            if not (folder := self._folder or self._spare):
+                folder = self._spare = RunFolder.open(default_folder(self._graph.name), self._graph.name)
+                say(f"the run was given no `out`, so the stages' files go to {folder.path}")
+            folder.outputs.write(name, data)
 
     def hear(self, report: Report) -> None:
         """Record what a worker says, before the scheduler acts on it."""
@@ -264,9 +277,12 @@ class Recorder:
         if status != "failed" and (self._folder or self.now() >= 1):
             self.note(verdict.text)
         if self._folder:
-            self._folder.write("summary.json", json.dumps(summary, indent=2) + "\n")
+            written = self._folder.write("summary.json", json.dumps(hide(summary, self._secrets), indent=2) + "\n")
+            if self._summary_mode is not None:
+                with contextlib.suppress(OSError):  # The file system has no modes.
+                    written.chmod(self._summary_mode)
         self._outcomes.sort(key=lambda outcome: (outcome.index is None, outcome.index or 0))
-        path = self._folder.path if self._folder else None
+        path = folder.path if (folder := self._folder or self._spare) else None
         return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path, history=self._history)
 
     def _write_report(self) -> None:
@@ -285,6 +301,8 @@ class Recorder:
     def close(self) -> None:
         if self._progress:
             self._progress.close()
+        if self._spare:
+            self._spare.close()
         if self._ledger and self._events:
             try:
                 self._ledger.close()

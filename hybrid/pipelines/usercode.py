@@ -2,11 +2,9 @@
 
 import hashlib
 import importlib.util
-import itertools
 import os
 import sys
 import traceback
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,23 +12,21 @@ from typing import Any
 import cloudpickle
 
 from hybrid.errors import UsageError
-from hybrid.pipelines.carried import Carried, on_this_node
-from hybrid.runs.linked import linked_files
+from hybrid.pipelines.carried import on_this_node
 
-_MOST_BYTES = 32 << 20
-_folders: list[Path] = []
+_files: dict[Path, None] = {}
 
 
 def load(target: str) -> Any:
-    """The object that `FILE.py:NAME` names. Later runs send the modules beside the file to their workers."""
+    """The object that `FILE.py:NAME` names. Later runs send it to their workers, with the modules that it imports."""
     file, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
         raise UsageError(f"{target}: expected FILE.py:NAME")
     path = Path(file).expanduser().resolve()
     if path.suffix != ".py" or not path.is_file():
         raise UsageError(f"{file}: no such Python file")
-    if path.parent not in _folders:
-        _folders.append(path.parent)
+    _files[path] = None
+    if str(path.parent) not in sys.path:
         # Last, so that a neighbour called random.py does not replace the library's.
         sys.path.append(str(path.parent))
     module = _import(path, file)
@@ -81,7 +77,11 @@ class Surroundings:
     @classmethod
     def here(cls, with_sources: bool) -> "Surroundings":
         """Sources are needed only by workers that may be on another machine."""
-        sources = {str(folder): _sources(folder) for folder in _folders if with_sources and folder.is_dir()}
+        sources = {
+            str(folder): _sources(folder)
+            for folder in {file.parent for file in _files}
+            if with_sources and folder.is_dir()
+        }
         return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
 
     def enter(self) -> None:
@@ -93,32 +93,8 @@ class Surroundings:
         sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
 
 
-def neighbours(folder: Path) -> list[Path]:
-    """What travels with a user's file: the modules and packages beside it, and the XML models that they name."""
-    packages = {marker.parent for marker in folder.glob("*/__init__.py")}
-    for name, module in list(sys.modules.items()):
-        # A package may have no __init__.py, and then only an import shows that it is one.
-        if "." not in name and str(folder / name) in vars(module).get("__path__", ()):
-            packages.add(folder / name)
-
-    def sizes(files: Iterable[Path]) -> dict[Path, int]:
-        return {file: file.stat().st_size for file in files if file.is_file() and file.is_relative_to(folder)}
-
-    def named(pattern: str) -> list[Path]:
-        return sorted(itertools.chain(folder.glob(pattern), *(package.rglob(pattern) for package in packages)))
-
-    found = sizes(named("*.py"))
-    if sum(found.values()) > _MOST_BYTES:
-        raise UsageError(f"{folder} holds over {_MOST_BYTES >> 20} MiB of Python: move the pipeline to its own folder")
-    code = b"".join(file.read_bytes() for file in found)
-    # A folder may hold XML that is no business of the cluster's.
-    models = [*named("*.xml"), *sorted(folder.glob("*/*.xml"))]
-    for model in (one for one in models if os.fsencode(one.name) in code):
-        more = found | sizes([model, *linked_files(model)])
-        if sum(more.values()) <= Carried.MOST_BYTES:
-            found = more
-    return list(found)
-
-
 def _sources(folder: Path) -> dict[str, bytes]:
-    return {str(file.relative_to(folder)): file.read_bytes() for file in neighbours(folder)}
+    from hybrid.pipelines.imports import needed_files
+
+    files = needed_files((file for file in _files if file.parent == folder and file.is_file()), folder)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}

@@ -1,7 +1,7 @@
 """The checkpoint: a safetensors file of arrays and one JSON record. Loading it runs no code."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Checkpoint:
     """`metrics.csv` up to this point, [updates, columns]."""
     recent: dict[str, list[float]]
     """The statistics of the latest episodes."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """What the run started from."""
 
     def rows(self) -> list[dict[str, float]]:
         return [dict(zip(self.columns, row, strict=True)) for row in self.history.tolist()]
@@ -38,6 +40,7 @@ class Checkpoint:
             "preset": self.preset,
             "columns": self.columns,
             "recent": self.recent,
+            "origin": self.origin,
         }
         arrays = {f"learner/{name}": array for name, array in self.learner.items()}
         arrays |= {"history": self.history, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
@@ -54,7 +57,9 @@ class Checkpoint:
                 raise UsageError(f"{place} has format {record['format_version']}, from a later release; upgrade hybrid")
             history = arrays.pop("history")
             learner = {name.removeprefix("learner/"): array for name, array in arrays.items()}
-            return cls(record["preset"], learner, tuple(record["columns"]), history, record["recent"])
+            return cls(
+                record["preset"], learner, tuple(record["columns"]), history, record["recent"], record.get("origin", {})
+            )
         except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise UsageError(f"{place} is damaged ({error}); put back a copy, or choose another --out") from error
 

@@ -73,6 +73,8 @@ class RLConfig(RunConfig):
     """The physics engine."""
     robot: Path | None = None
     """An MJCF file to use in place of a walking task's own robot."""
+    warm_start: Path | None = None
+    """Begin from the networks in this run folder, as after a change of reward or robot."""
     device: Device = "auto"
     """Where the learner runs."""
     preset: Literal["auto", "cpu", "gpu"] = "auto"
@@ -191,9 +193,9 @@ class RLConfig(RunConfig):
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
         return {name: value for name, value in values.items() if value is not None}
 
-    def settings(self, preset: Preset, cores: int = 1) -> Settings:
+    def settings(self, preset: Preset, cores: int = 1, tuned_as: str | None = None) -> Settings:
         """The preset for so many collecting cores, with whatever this config overrides."""
-        defaults = preset_settings(self.task, self.algo, preset, cores, self.steps, self.envs)
+        defaults = preset_settings(tuned_as or self.task, self.algo, preset, cores, self.steps, self.envs)
         endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
         settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))
         for name, count in (("collectors", self.collectors or 1), ("learners", self.learners)):

@@ -1,5 +1,6 @@
 """`evaluate`: how good an exported policy is, with no exploration noise."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class EvalConfig:
     robot: Path | None = None
     """An MJCF file; by default the one that the policy was trained on."""
     task: str | None = None
-    """The task, if its file has moved or the policy is to be tried on another."""
+    """FILE.py:Class or package:Id, if the task is not built in; or another task to try the policy on."""
     seed: int = 0
     """Seed for the episodes."""
 
@@ -76,6 +77,11 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
     policy = ExportedPolicy(config.run)
     info = policy.info
     robot = config.robot or (Path(info["robot"]) if info.get("robot") else None)
+    if not task and ":" in info["task"]:
+        raise UsageError(
+            f"{config.run} was trained on code of somebody's own, which is run only if you name it: "
+            f"read it, and pass --task {shlex.quote(info['task'])}"
+        )
     source = find_task(task or info["task"], config.backend or info["backend"], robot)
     shapes, _ = inspect_task(source)
     sizes, trained = (shapes.obs_size, len(shapes.actions.low)), (info["observation_size"], info["action_size"])

@@ -1,10 +1,11 @@
 """A config with everything looked up and filled in, and what it asks of a machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.cluster.machine import Machine
 from hybrid.errors import UsageError
+from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.config import RLConfig
 from hybrid.rl.settings import PPOSettings, Preset, SACSettings, Settings
 from hybrid.rl.tasks.catalogue import TaskSource
@@ -33,6 +34,11 @@ class Job:
     earlier_updates: int = 0
     earlier_seconds: float = 0.0
     """Both are 0 unless the run is resumed."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    is_new_rate: bool = False
+    """The learning rate has been changed since the checkpoint."""
+    networks: Checkpoint | None = None
+    """Those of --warm-start."""
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint cannot outlast a change in."""

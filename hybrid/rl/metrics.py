@@ -71,7 +71,7 @@ class MetricsLog:
             ]
             header = csv_text(columns, [])
             self._lines += csv_text(columns, fresh).removeprefix(header).splitlines(keepends=True)
-            self._folder.write("metrics.csv", header + "".join(self._lines))
+            self._folder.outputs.write("metrics.csv", header + "".join(self._lines))
         self._written = time.monotonic()
 
     def __enter__(self) -> Self:

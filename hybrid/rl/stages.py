@@ -68,6 +68,15 @@ class Learn:
         self.team = join_team(context.replica, context.replicas, context.rendezvous, device)
         mode = Tuner(job.config, job.shapes, job.settings, device).choose(context.warn, context.restarts)
         self.learner = ALGORITHMS[job.config.algo](job.shapes, job.settings, context.seed, device, self.team)
+        if job.networks:
+            # The temperature and the scale of returns belong to the earlier reward.
+            fresh = (
+                "modules/temperature",
+                "modules/returns",
+                *["modules/actor.log_std"] * bool(job.config.initial_std),
+            )
+            taken = {name: array for name, array in job.networks.learner.items() if not name.startswith(fresh)}
+            self.learner.restore(self.learner.state() | taken)
         self.learner.use(mode)
         if device != "cpu":
             context.record(device=device, kernels=str(mode))
@@ -107,12 +116,14 @@ class Learn:
 
     def _tally(self, rollout: Rollout) -> dict[str, Any]:
         """What the log needs to know of a rollout."""
+        # An episode that blew up has only part of its return, which may be better than any whole one.
+        whole = np.flatnonzero(rollout.episodes.get("diverged", np.zeros(0)) == 0)[-_RECENT_EPISODES:]
         return {
             "steps": rollout.reward.size,
             "diverged": rollout.diverged,
             # After a restart from a checkpoint, a rollout may come from a policy that has been forgotten.
             "lag": max(self.learner.updates - rollout.policy_version, 0),
-            "episodes": {name: values[-_RECENT_EPISODES:].tolist() for name, values in rollout.episodes.items()},
+            "episodes": {name: values[whole].tolist() for name, values in rollout.episodes.items()},
         }
 
     def _log(self, seconds: float, tallies: list[dict[str, Any]], figures: Row) -> Row:
@@ -155,7 +166,7 @@ class Learn:
         columns = tuple(self.history[-1]) if self.history else ()
         table = np.array([[row.get(name, math.nan) for name in columns] for row in self.history], float)
         recent = {name: list(map(float, values)) for name, values in self.recent.items()}
-        checkpoint = Checkpoint(self.job.preset, self.learner.state(), columns, table, recent)
+        checkpoint = Checkpoint(self.job.preset, self.learner.state(), columns, table, recent, self.job.origin)
         description = {
             "format_version": exported.FORMAT_VERSION,
             "algo": self.job.config.algo,
@@ -171,6 +182,8 @@ class Learn:
     def restore(self, state: bytes) -> None:
         checkpoint = Checkpoint.from_bytes(state)
         self.learner.restore(checkpoint.learner)
+        if checkpoint.origin.get("learning_rate") != self.job.origin["learning_rate"] and self.job.is_new_rate:
+            self.learner.learning_rate.fill_(self.job.settings.learning_rate)
         self.history = checkpoint.rows()
         for name, values in self.recent.items():
             values.extend(checkpoint.recent.get(name, ()))

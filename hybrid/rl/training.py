@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from hybrid.rl.config import RLConfig
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.job import Job, check_fit, collecting_cores, count_collectors
 from hybrid.rl.metrics import MetricsLog, Row
+from hybrid.rl.origin import resuming, stored_identity
 from hybrid.rl.pipeline import build
 from hybrid.rl.report import training_html
 from hybrid.rl.settings import Preset
@@ -24,7 +25,7 @@ from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.task import Task
 from hybrid.runs.config import build_config
 from hybrid.runs.devices import within_support
-from hybrid.runs.folder import RunFolder, default_folder
+from hybrid.runs.folder import RunFolder, check_identity, default_folder
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,23 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
             machine, is_local = session.machine, session.is_private
         source = source if is_local else source.portable()
         preset = _preset(config, machine, is_local)
-        settings = config.settings(preset, collecting_cores(config, machine))
-        job = Job(config, preset, settings, count_collectors(config, settings, machine), source, shapes, description)
+
+        def planned(tuned_as: str) -> Job:
+            settings = config.settings(preset, collecting_cores(config, machine), tuned_as)
+            collectors = count_collectors(config, settings, machine)
+            return Job(config, preset, settings, collectors, source, shapes, description)
+
+        job, general = planned(source.tuned_as), planned(config.task)
+        # A folder may hold a derived task that was trained with the general preset, and must keep that network.
+        stored = stored_identity(config.out).get("network") if config.out else None
+        job = general if stored == general.identity()["network"] != job.identity()["network"] else job
         check_fit(job, machine)
+        if config.out:
+            check_identity(config.out, "rl", job.identity())
+        job = resuming(job, config.out)
         out = config.out or default_folder("rl")
         folder = stack.enter_context(RunFolder.open(out, "rl", config, job.identity()))
         history = _history(out)
-        if history:
-            job = replace(job, earlier_updates=len(history), earlier_seconds=history[-1]["seconds"])
         log = stack.enter_context(MetricsLog(folder, history))
 
         def on_result(outcome: Outcome) -> None:
@@ -98,8 +108,9 @@ def _preset(config: RLConfig, machine: Machine, is_local: bool) -> Preset:
     if config.preset != "auto":
         return config.preset
     # A run that moves to another machine must keep its network.
-    if config.out and (checkpoint := read_checkpoint(config.out)):
-        return checkpoint.preset
+    for folder in filter(None, (config.out, config.warm_start)):
+        if checkpoint := read_checkpoint(folder):
+            return checkpoint.preset
     if config.device != "auto":
         return "cpu" if config.device == "cpu" else "gpu"
     is_apple_silicon = is_local and sys.platform == "darwin" and platform.machine() == "arm64"

@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -14,11 +15,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from hybrid.errors import UsageError
 from hybrid.runs.lasting import lasting
+from hybrid.runs.wording import shortened
 
 T = TypeVar("T")
 Positional = Annotated[T, "positional"]
 """Marks a field that the command line takes without a flag."""
+Secret = Annotated[T, "secret"]
+"""Marks a field that is never written down. The variable HYBRID_NAME may give it."""
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+_GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}(\.\d{3})+\s*")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -70,6 +76,7 @@ class Field:
     positional: bool
     default: Any
     """`dataclasses.MISSING` if the field is required."""
+    secret: bool = False
 
     @property
     def flag(self) -> str:
@@ -85,9 +92,12 @@ class Field:
             return None
         if self.container is None:
             return _convert(self.kind, value, place)
-        values = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+        values = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
         if self.takes_commas:
             values = [part for one in values for part in (_split(one) if isinstance(one, str) else [one])]
+        groups = (text for text in values[1:] if self.kind is int and re.fullmatch(r"0\d\d", str(text)))
+        if group := next(groups, None):
+            raise UsageError(f'{place}: "{group}" looks like the end of a number; write thousands with no comma')
         return self.container(_convert(self.kind, one, place) for one in values)
 
 
@@ -99,23 +109,32 @@ def _is_union(kind: Any) -> bool:
     return typing.get_origin(kind) in (typing.Union, types.UnionType)
 
 
+def _unmarked(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return (typing.get_args(kind)[0], typing.get_args(kind)[1:]) if typing.get_origin(kind) is Annotated else (kind, ())
+
+
+def refuse_url(path: Path | str, place: str) -> None:
+    """`Path` would make a local folder called "s3:" of it."""
+    if _URL.match(str(path)):
+        raise UsageError(f"{place}: {shortened(str(path), 80)} is a URL; give a path on a disk that this machine has")
+
+
 def config_fields(config_type: type) -> dict[str, Field]:
     hints = typing.get_type_hints(config_type, include_extras=True)
     fields = {}
     for field in dataclasses.fields(config_type):
         if not field.init:
             continue
-        kind, positional, optional, container = hints[field.name], False, False, None
-        if typing.get_origin(kind) is Annotated:
-            kind, *marks = typing.get_args(kind)
-            positional = "positional" in marks
+        (kind, marks), optional, container = _unmarked(hints[field.name]), False, None
         if _is_union(kind) and type(None) in typing.get_args(kind):
             optional = True
             kind = typing.Union[tuple(one for one in typing.get_args(kind) if one is not type(None))]  # noqa: UP007
+        kind, inner_marks = _unmarked(kind)
+        positional, secret = (mark in (*marks, *inner_marks) for mark in ("positional", "secret"))
         if typing.get_origin(kind) in (tuple, list):
             container, kind = typing.get_origin(kind), typing.get_args(kind)[0]
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        fields[field.name] = Field(field.name, kind, container, optional, positional, default)
+        fields[field.name] = Field(field.name, kind, container, optional, positional, default, secret)
     return fields
 
 
@@ -152,6 +171,10 @@ def _convert(kind: Any, value: Any, place: str) -> Any:
     expected = _describe(kind)
     if value is None:
         raise UsageError(f"{place}: has no value; give {expected}")
+    if kind is Path and isinstance(value, str | Path):
+        refuse_url(value, place)
+    if kind is int and isinstance(value, str) and _GROUPED.fullmatch(value):
+        raise UsageError(f"{place}: in {value!r} the point may mark thousands or decimals; write the digits alone")
     for option in typing.get_args(kind) if _is_union(kind) else [kind]:
         try:
             if typing.get_origin(option) is Literal:
@@ -170,12 +193,12 @@ def _convert(kind: Any, value: Any, place: str) -> Any:
                 return Path(value).expanduser()
         except (KeyError, ValueError, TypeError, OverflowError, RuntimeError):
             continue
-    raise UsageError(f"{place}: {value!r} is not {expected}")
+    raise UsageError(f"{place}: {shortened(repr(value), 80)} is not {expected}")
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
-    return f'there is no setting "{name}"' + (f'; did you mean "{close[0]}"?' if close else "")
+    return f'there is no setting "{shortened(name, 80)}"' + (f'; did you mean "{close[0]}"?' if close else "")
 
 
 def build_config(config_type: type[T], values: Mapping[str, Any]) -> T:

@@ -1,6 +1,5 @@
 """Configs as YAML. The copy in a run folder is itself valid for `--config`."""
 
-import codecs
 import dataclasses
 import re
 from pathlib import Path
@@ -10,6 +9,8 @@ import yaml
 
 from hybrid.errors import UsageError
 from hybrid.runs.config import config_fields, unknown_setting
+from hybrid.runs.secrets import is_secret
+from hybrid.textio import read_blocks
 
 _MOST_BYTES = 16 << 20
 # PyYAML takes neither a tab nor a web page's no-break space after a key or at the end of a line.
@@ -17,7 +18,8 @@ _BLANKS = re.compile(r"(?<=:)[\t\xa0]+|(?<![\t\xa0 ])[\t\xa0 ]+(?=\r?$|#)", re.M
 
 
 def config_text(config: Any) -> str:
-    values = {name: simple(getattr(config, name)) for name in config_fields(type(config))}
+    given = ((field, getattr(config, name)) for name, field in config_fields(type(config)).items())
+    values = {field.name: simple(value) for field, value in given if not is_secret(field, value)}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -44,7 +46,7 @@ def read_config(path: Path, config_type: type) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise UsageError(f'{path}, line {root.start_mark.line + 1}: expected lines of "setting: value"')
     fields = config_fields(config_type)
-    values = {}
+    values, size = {}, 0
     for key, node in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
         name = str(_scalar(key, place)).replace("-", "_")
@@ -54,6 +56,9 @@ def read_config(path: Path, config_type: type) -> dict[str, Any]:
             raise UsageError(f'{place}: "{name}" is set twice')
         is_list = isinstance(node, yaml.SequenceNode)
         value = [_scalar(one, place) for one in node.value] if is_list else _scalar(node, place)
+        size += sum(len(text or "") for text in (value if isinstance(value, list) else [value]))
+        if size > _MOST_BYTES:
+            raise UsageError(f"{place}: with its aliases written out, the file is over {_MOST_BYTES >> 20} MiB")
         values[name] = fields[name].convert(value, f"{place}: {name}")
     return values
 
@@ -65,21 +70,14 @@ def _is_null(node: yaml.Node) -> bool:
 def _scalar(node: yaml.Node, place: str) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
         raise UsageError(f"{place}: a setting takes one value or a list of values, not nested ones")
-    if node.tag.endswith(":float"):
+    if node.tag.endswith(":float") and len(node.value) < 10:
         return str(node.value).lower().replace(".inf", "inf")
     return None if _is_null(node) else str(node.value)
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise UsageError(f"{path}: a config file may have at most {_MOST_BYTES >> 20} MiB")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    text = "".join(read_blocks(path, _MOST_BYTES))
+    # A setting is often a path, and one with a letter replaced names another file.
+    if (place := text.find("\ufffd")) >= 0:
+        raise UsageError(f"{path}, line {text.count(chr(10), 0, place) + 1}: not UTF-8 text; save the file as UTF-8")
+    return text

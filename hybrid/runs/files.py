@@ -27,13 +27,18 @@ def as_bytes(data: bytes | str) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 
-def write_atomically(path: Path, data: bytes | str | IO[bytes]) -> None:
-    """An open file is copied a block at a time, since a proof may be larger than memory."""
+def write_atomically(path: Path, data: bytes | str | IO[bytes], like: Path | None = None) -> None:
+    """An open file is copied a block at a time, since a proof may be larger than memory.
+
+    The new file has the mode of the one that it replaces, or of `like`.
+    """
     partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
+                with contextlib.suppress(OSError):  # There is no such file, or the file system has no modes.
+                    shutil.copymode(like or path, partial)
                 shutil.copyfileobj(io.BytesIO(as_bytes(data)) if isinstance(data, bytes | str) else data, file)
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,24 +1,37 @@
 """The run folder: who may open it, and what may be written in it."""
 
-import errno
-import fcntl
+import contextlib
 import json
 import os
+import stat
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from hybrid.cluster.locks import SOFT_SUFFIX, lock_file
 from hybrid.errors import UsageError
+from hybrid.runs.config import refuse_url
 from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
 from hybrid.runs.lasting import lasting
+from hybrid.runs.outputs import RECORD, Outputs, inside
 from hybrid.runs.plain import untagged
 
 FORMAT_VERSION = 1
 _MARKER, _LOCK = "run.json", ".lock"
-_RESERVED = {_MARKER, _LOCK, "config.yaml", "events.jsonl", "ledger.jsonl", "summary.json", "report.html", "state"}
+OWN_NAMES = {
+    _MARKER,
+    _LOCK,
+    RECORD,
+    "config.yaml",
+    "events.jsonl",
+    "ledger.jsonl",
+    "summary.json",
+    "report.html",
+    "state",
+}
 # File managers and notebooks leave these in any folder that they show.
-_HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_HARMLESS = {_LOCK, _LOCK + SOFT_SUFFIX, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
 def default_folder(pipeline: str) -> Path:
@@ -41,7 +54,7 @@ def check_artifact_name(name: str) -> None:
     parts = PurePosixPath(name).parts
     if not parts or name.startswith("/") or ".." in parts or "\0" in name:
         raise ValueError(f"the artifact {name!r} must be a relative path inside the run folder")
-    if parts[0].casefold() in _RESERVED:
+    if parts[0].casefold() in OWN_NAMES:
         raise ValueError(f"the artifact {name!r} would replace the run folder's own {parts[0]}")
     if any(len(os.fsencode(part)) > 255 for part in parts):
         raise ValueError(f"the artifact {name!r} has a name of more than 255 bytes")
@@ -60,22 +73,37 @@ def saved_state(folder: Path, stage: str) -> bytes | None:
 class RunFolder:
     """An open run folder. It is locked until `close`, or until the process ends."""
 
-    def __init__(self, path: Path, lock: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, lock: contextlib.ExitStack, inputs: Iterable[Path] = ()) -> None:
+        self.path, self.outputs = path, Outputs(path, inputs)
         self._lock = lock
+        lock.callback(self.outputs.close)
         self.at_close: Callable[[], None] | None = None
         """Called once, while the folder is still locked."""
 
     @classmethod
-    def open(cls, path: Path, pipeline: str, config: Any = None, identity: Mapping[str, Any] | None = None) -> Self:
-        """Create a folder, or reopen one of the same pipeline and `identity`. Any other is refused untouched."""
-        path = Path(path)
-        marker = {"format_version": FORMAT_VERSION, "pipeline": pipeline, "identity": dict(identity or {})}
-        marker = json.loads(json.dumps(marker, default=untagged))
+    def open(
+        cls,
+        path: Path,
+        pipeline: str,
+        config: Any = None,
+        identity: Mapping[str, Any] | None = None,
+        inputs: Iterable[Path] = (),
+    ) -> Self:
+        """Create a folder, or reopen one of the same pipeline and `identity`. Any other is refused untouched.
+
+        `inputs` are never replaced or removed, and a new folder is closed to whoever cannot read them.
+        """
+        path, inputs = Path(path), [file for file in inputs if file.is_file()]
+        refuse_url(path, "--out")
+        marker = _marker(pipeline, identity or {})
         try:
             path.mkdir(parents=True, exist_ok=True)
             _check(path, marker)
-            folder = cls(path, _lock(path))
+            for name in OWN_NAMES:
+                inside(path, name)
+            if not (path / _MARKER).exists():
+                _restrict(path, inputs)
+            folder = cls(path, _lock(path), inputs)
         except FileExistsError:
             raise UsageError(f"--out {path}: this is a file; name a folder") from None
         except OSError as error:
@@ -95,7 +123,7 @@ class RunFolder:
         return folder
 
     def write(self, name: str, data: bytes | str) -> Path:
-        write_atomically(self.path / name, data)
+        write_atomically(inside(self.path, name), data)
         return self.path / name
 
     def state(self, stage: str) -> bytes | None:
@@ -105,13 +133,10 @@ class RunFolder:
         write_atomically(_state_path(self.path, stage), state)
 
     def close(self) -> None:
-        lock, self._lock = self._lock, -1
-        if lock >= 0:
-            try:
-                if self.at_close:
-                    self.at_close()
-            finally:
-                os.close(lock)
+        at_close, self.at_close = self.at_close, None
+        with self._lock:
+            if at_close:
+                at_close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,25 +161,38 @@ def pipeline_of(folder: Path) -> str:
     return pipeline
 
 
+def _marker(pipeline: str, identity: Mapping[str, Any]) -> dict[str, Any]:
+    marker = {"format_version": FORMAT_VERSION, "pipeline": pipeline, "identity": dict(identity)}
+    return dict(json.loads(json.dumps(marker, default=untagged)))
+
+
+def check_identity(path: Path, pipeline: str, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that `RunFolder.open` would refuse for what it holds, and write nothing."""
+    if path.is_dir():
+        _check(path, _marker(pipeline, identity))
+
+
 def check_run_folder(path: Path) -> None:
     """Refuse a path that exists and is not a folder that some pipeline could open now."""
     if not path.is_dir():
         raise UsageError(f"--out {path}: this is a file; name a folder")
     if not (path / _MARKER).exists():
         _check(path, {})
-    os.close(_lock(path))
+    _lock(path).close()
 
 
-def _lock(path: Path) -> int:
-    lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o644)
+def _lock(path: Path) -> contextlib.ExitStack:
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks. Running unlocked is better than not running.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            os.close(lock)
-            raise UsageError(f"--out {path}: another run is using this folder; wait, or choose another") from None
-    return lock
+        return lock_file(path / _LOCK)
+    except TimeoutError:
+        raise UsageError(f"--out {path}: another run is using this folder; wait, or choose another") from None
+
+
+def _restrict(path: Path, inputs: list[Path]) -> None:
+    for reading, everything in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
+        if not all(file.stat().st_mode & reading for file in inputs):
+            with contextlib.suppress(PermissionError):  # It is somebody else's, who has chosen its mode.
+                path.chmod(path.stat().st_mode & ~everything)
 
 
 def _check(path: Path, wanted: dict[str, Any]) -> None:

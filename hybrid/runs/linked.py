@@ -1,13 +1,32 @@
 """The files that an XML model, such as a robot's MJCF, refers to. Finding them needs no simulator."""
 
-import html
+import contextlib
 import itertools
 import os
-import re
+from html.parser import HTMLParser
 from pathlib import Path
 
-_ATTRIBUTE = re.compile(r"""\b(file\w*|meshdir|texturedir|assetdir)\s*=\s*(?:"([^"]*)"|'([^']*)')""")
 _MOST_BYTES = 64 << 20
+_MODELS, _ASSETS = ("include", "model"), ("mesh", "texture", "hfield", "skin", "flexcomp")
+
+
+class _References(HTMLParser):
+    """MuJoCo takes files that a strict XML parser refuses, and this parser takes them too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: dict[str, bool] = {}
+        """Whether each is a model, which may refer to more."""
+        self.folders, self.strips_paths = {"": None}, False
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        for attribute, value in attrs:
+            text = (value or "").replace("\\", "/")
+            if tag in (*_MODELS, *_ASSETS) and attribute.startswith("file"):
+                self.files[text] = tag in _MODELS
+            elif tag == "compiler" and attribute in ("meshdir", "texturedir", "assetdir"):
+                self.folders[text] = None
+            self.strips_paths |= (tag, attribute, text) == ("compiler", "strippath", "true")
 
 
 def linked_files(model: Path) -> list[Path]:
@@ -15,42 +34,20 @@ def linked_files(model: Path) -> list[Path]:
 
     Formats and their versions differ in what a path starts from, so each possible start is tried.
     """
-    model = _plain(model)
-    found, read = {model: None}, set[Path]()
-    names: dict[str, None] = {}
-    folders = {"": None}
-    while unread := [path for path in found if path not in read and (path == model or _is_xml(path))]:
-        read.update(unread)
-        for attribute, double, single in itertools.chain.from_iterable(map(_attributes, unread)):
-            text = html.unescape(double or single).replace("\\", "/")
-            if attribute.startswith("file"):
-                # With `strippath`, only the last part counts.
-                names |= dict.fromkeys([text, text.rpartition("/")[2]])
-            else:
-                folders[text] = None
-        starts = dict.fromkeys(path.parent for path in found if path in read)
-        for start, folder, name in itertools.product(starts, folders, names):
-            if not Path(folder, name).is_absolute() and os.path.isfile(start / folder / name):  # noqa: PTH113
-                found[_plain(start / folder / name)] = None
+    found, read, references = {_plain(model): True}, dict[Path, None](), _References()
+    while unread := [path for path, is_model in found.items() if is_model and path not in read]:
+        for path in unread:
+            read[path] = None
+            # Whoever opens the model will say what is wrong with a file that cannot be read.
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                references.reset()
+                references.feed(file.read(_MOST_BYTES).decode(errors="surrogateescape"))
+        for start, folder, (name, is_model) in itertools.product(read, references.folders, references.files.items()):
+            relative = Path(folder, Path(name).name if references.strips_paths and not is_model else name)
+            if not relative.is_absolute() and os.path.isfile(start.parent / relative):  # noqa: PTH113
+                found.setdefault(_plain(start.parent / relative), is_model)
     return list(found)[1:]
 
 
 def _plain(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
-
-
-def _is_xml(path: Path) -> bool:
-    return _head(path, 256).lstrip("\ufeff \t\r\n").startswith("<")
-
-
-def _attributes(path: Path) -> list[tuple[str, str, str]]:
-    return _ATTRIBUTE.findall(_head(path, _MOST_BYTES))
-
-
-def _head(path: Path, count: int) -> str:
-    """Whoever opens the model will say what is wrong with a file that cannot be read."""
-    try:
-        with path.open("rb") as file:
-            return file.read(count).decode(errors="surrogateescape")
-    except OSError:
-        return ""

@@ -6,12 +6,15 @@ A JSON object whose only key starts with "$" is a tagged value. A dict that woul
 import base64
 import dataclasses
 import enum
+import functools
 import io
 import sys
-from pathlib import Path, PurePath
+from collections import Counter, OrderedDict
+from pathlib import Path
 from typing import Any
 
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"$dict": dict, "$counter": Counter, "$ordered": OrderedDict}
 
 
 class NotPlainError(TypeError):
@@ -27,35 +30,49 @@ def _is_numpy(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
 
 
+def _tag(tags: dict[str, Any], kind: type) -> str:
+    return next(tag for tag, tagged in tags.items() if tagged is kind)
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """Those of a dataclass or a named tuple, unless it has attributes besides that could not be worked out again."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        fields = value._asdict()
+    else:
+        return None
+    others = (getattr(type(value), name, None) for name in getattr(value, "__dict__", ()) if name not in fields)
+    return fields if all(isinstance(other, functools.cached_property) for other in others) else None
+
+
 def encode(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return {"$enum": [_name(type(value)), value.name]}
-    if value is None or isinstance(value, str | int | float):
+    # A subclass may hold more than its base, as a masked array does, so only these very types are taken.
+    kind = type(value)
+    if value is None or kind in (bool, str, int, float):
         return value
-    if isinstance(value, list):
+    if kind is list:
         return [encode(one) for one in value]
-    if isinstance(value, dict):
-        if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: encode(one) for key, one in value.items()}
-        return {"$dict": [[encode(key), encode(one)] for key, one in value.items()]}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        return {"$record": [_name(type(value)), fields]}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return {"$record": [_name(type(value)), encode(value._asdict())]}
-    for tag, kind in _COLLECTIONS.items():
-        if isinstance(value, kind):
-            return {tag: [encode(one) for one in value]}
-    if isinstance(value, bytes):
+    if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
+        return {key: encode(one) for key, one in value.items()}
+    if kind in _MAPPINGS.values():
+        return {_tag(_MAPPINGS, kind): [[encode(key), encode(one)] for key, one in value.items()]}
+    if kind in _COLLECTIONS.values():
+        return {_tag(_COLLECTIONS, kind): [encode(one) for one in value]}
+    if (fields := _fields(value)) is not None:
+        return {"$record": [_name(kind), {name: encode(one) for name, one in fields.items()}]}
+    if kind is bytes:
         return {"$bytes": base64.b64encode(value).decode()}
-    if isinstance(value, PurePath):
+    if kind is type(Path()):
         return {"$path": str(value)}
-    if isinstance(value, complex):
+    if kind is complex:
         return {"$complex": [value.real, value.imag]}
-    if _is_numpy(value) and not value.dtype.hasobject:
+    if _is_numpy(value) and not value.dtype.hasobject and kind in (sys.modules["numpy"].ndarray, value.dtype.type):
         numpy, file = sys.modules["numpy"], io.BytesIO()
         numpy.save(file, value, allow_pickle=False)
-        return {"$array" if isinstance(value, numpy.ndarray) else "$scalar": base64.b64encode(file.getvalue()).decode()}
+        return {"$array" if kind is numpy.ndarray else "$scalar": base64.b64encode(file.getvalue()).decode()}
     raise NotPlainError(f"a {type(value).__name__} cannot be kept in the ledger: return plain data, or Artifacts")
 
 
@@ -92,9 +109,9 @@ def decode(data: Any) -> Any:
     body = data[tag]
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](decode(body))
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(decode(body)))
     match tag:
-        case "$dict":
-            return dict(decode(body))
         case "$record":
             return _record(body[0], decode(body[1]))
         case "$enum" if body[1] in (members := getattr(_find(body[0]), "__members__", {})):

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 # A spreadsheet runs a cell that starts with one of these as a formula, and in East Asia with their wide forms too.
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@－＝＋＠]")
+# One whose list separator is not the comma starts a new cell inside ours, quoted or not.
+_SIGN = "[-=+@－＝＋＠]"
+_FORMULA = re.compile(rf"""^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*{_SIGN})""")
+_MARKED = re.compile(rf"""^'(?=[\t\r])|(?:^|(?<=[;\t\r\n]))'(?=[\s"']*{_SIGN})""")
 
 
 def _cell(value: Any) -> Any:
     """An apostrophe keeps text from being run. A path, or any other object that is no number, is text too."""
     if value is None or isinstance(value, numbers.Number):
         return value
-    return f"'{value}" if _FORMULA.match(str(value)) else value
+    return _FORMULA.sub("'", str(value))
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any] | Sequence[Any]]) -> str:
@@ -39,5 +42,5 @@ def read_rows(path: Path) -> Iterator[dict[str, str]]:
         rows = csv.reader(file)
         columns = next(rows, [])
         for row in filter(lambda cells: len(cells) == len(columns), rows):
-            cells = (cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell for cell in row)
+            cells = (_MARKED.sub("", cell) for cell in row)
             yield dict(zip(columns, cells, strict=True))

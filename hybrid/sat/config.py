@@ -31,7 +31,9 @@ class SatConfig(RunConfig):
     kernels: Kernels = "auto"
     """The gradient lane's. tuned is float16 with no scatter. auto takes it on a GPU where it agrees with plain."""
     strict: bool = False
-    """Refuse a file with a missing or wrong header or no final 0, instead of warning."""
+    """Refuse a file with a missing or wrong header, instead of warning."""
+    relaxed: bool = False
+    """Solve a file that looks cut off, with fewer clauses than its header declares or no 0 after the last one."""
     exit_zero: bool = False
     """Exit with 0, not 10 or 20, on an answer."""
 
@@ -41,6 +43,8 @@ class SatConfig(RunConfig):
             object.__setattr__(self, "proof", lasting(self.proof))
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout {self.timeout:g}: must be a positive number; leave it out for no limit")
+        if self.strict and self.relaxed:
+            raise UsageError("--strict contradicts --relaxed: leave out one of them")
         if not self.lanes:
             raise UsageError(f"--lanes is empty: name one or more of {', '.join(LANES)}")
         if self.kernels != "auto" and "gradient" not in self.lanes:

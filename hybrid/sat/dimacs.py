@@ -15,7 +15,10 @@ from numpy.typing import NDArray
 
 from hybrid.errors import UsageError
 from hybrid.sat.formula import MAX_CLAUSES, MAX_LITERALS, MAX_VARIABLE, Formula
-from hybrid.sat.unpack import display_name, read_blocks
+from hybrid.textio import display_name, read_blocks
+
+MAX_BYTES = 2 << 30
+"""The limit on unpacked text."""
 
 _NUMERIC = b"0123456789- \t\n\v\f"
 _WORDS = re.compile(rb"[^0-9\s-][^\n]*")
@@ -24,6 +27,7 @@ _COMMENT = re.compile(rb"\A\s*c|\sc\s")
 _COMMENT_LINE = re.compile(rb"\nc[^\n]*")
 _LITERAL = re.compile(rb"0+|-?0*([1-9]\d*)")
 _LONGEST_LINE = 1 << 16
+_OTHER_ARCHIVES = {b"PK": "zip", b"7z": "7z"}
 _OTHER_FORMATS = (
     (re.compile(rb"p\s+wcnf|h\s"), "this is WCNF (MaxSAT)"),
     (re.compile(rb"[ae]\s+\d"), "this is QDIMACS (a quantified formula)"),
@@ -37,15 +41,20 @@ class Parsed:
     warnings: tuple[str, ...]
 
 
-def read_dimacs(path: Path, *, strict: bool = False, deadline: float | None = None) -> Parsed:
+def read_dimacs(path: Path, *, strict: bool = False, relaxed: bool = False, deadline: float | None = None) -> Parsed:
     """Read a CNF file, or standard input for `-`.
 
     Raises UsageError for anything that is not CNF or is past a limit and, if `strict`, in place of a warning.
+    So it does for a file that may be cut off, whose answer could be either, unless `relaxed`.
     Raises TimeoutError once `time.monotonic()` passes `deadline`.
     """
     parser = _Parser(display_name(path))
     pending = b""
-    for block in read_blocks(path):
+    for number, block in enumerate(map(str.encode, read_blocks(path, MAX_BYTES))):
+        if not number and (kind := _OTHER_ARCHIVES.get(block[:2])):
+            raise UsageError(
+                f"{display_name(path)}: a {kind} archive; unpack it first (gz, bz2 and xz are read as they are)"
+            )
         if deadline is not None and time.monotonic() > deadline:
             raise TimeoutError
         lines, newline, pending = (pending + block).rpartition(b"\n")
@@ -53,7 +62,7 @@ def read_dimacs(path: Path, *, strict: bool = False, deadline: float | None = No
         if len(pending) > _LONGEST_LINE:
             pending = parser.feed_part_of_line(pending)
     parser.feed(pending)
-    parsed = parser.finish()
+    parsed = parser.finish(relaxed)
     if strict and parsed.warnings:
         raise UsageError(f"{parsed.warnings[0]}; correct the file or leave out --strict")
     return parsed
@@ -101,11 +110,20 @@ class _Parser:
         self.feed(text[:cut])
         return text[cut:]
 
-    def finish(self) -> Parsed:
+    def finish(self, relaxed: bool) -> Parsed:
         if self._header is None and not self._chunks:
             raise UsageError(f'{self._name}: no header and no clauses; a formula starts with "p cnf VARIABLES CLAUSES"')
         warnings = []
-        if self._chunks and self._chunks[-1][-1] != 0:
+        is_open = bool(self._chunks and self._chunks[-1][-1] != 0)
+        found, declared = self._clauses + is_open, self._header[1] if self._header else 0
+        if not relaxed and (found < declared or is_open):
+            cause = (
+                f"it has {found:,} of the {declared:,} clauses that its header declares"
+                if found < declared
+                else "its last clause has no closing 0"
+            )
+            raise UsageError(f"{self._name} is cut off: {cause}; copy it again, or pass --relaxed if it is whole")
+        if is_open:
             warnings.append("the last clause does not end in 0")
             self._chunks.append(np.zeros(1, np.int32))
         numbers = np.concatenate([np.zeros(0, np.int32), *self._chunks])

@@ -6,6 +6,7 @@ unsigned because numba tests every signed index for wrap-around.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
@@ -13,7 +14,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.cluster.frameworks import cache_folder
 from hybrid.sat.formula import Formula, literal_codes
+
+# numba would write beside this file.
+vars(numba.config)["CACHE_DIR"] = os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder("numba"))
 
 Indices = NDArray[np.uint32]
 _P = ParamSpec("_P")

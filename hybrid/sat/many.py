@@ -18,11 +18,12 @@ from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
 from hybrid.sat.answer import Result, Results
 from hybrid.sat.config import SatConfig
+from hybrid.sat.dimacs import MAX_BYTES, read_dimacs
 from hybrid.sat.formula import Formula
 from hybrid.sat.pipeline import build
 from hybrid.sat.solver import read_in_time, to_result
 from hybrid.sat.table import SUFFIXES, ResultTable
-from hybrid.sat.unpack import MAX_BYTES, STANDARD_INPUT
+from hybrid.textio import STANDARD_INPUT
 
 PathLike = str | os.PathLike[str]
 
@@ -58,6 +59,12 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
         if (index := outcome.index) is not None:
             known = None if index in unread else outcome
             result = to_result(known, str(paths[index]), outcome.seconds, warnings.pop(index, ()))
+            if outcome.resumed and not config.relaxed:
+                # The answer may be from a run that took the file although it is cut off.
+                try:
+                    read_dimacs(paths[index])
+                except UsageError as error:
+                    result = Result("ERROR", outcome.seconds, file=str(paths[index]), error=str(error))
             table.add(index, result)
             on_result(result)
 
@@ -65,7 +72,7 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
         Input(load=functools.partial(load, index), name=str(path), id=_identity(path, config.strict))
         for index, path in enumerate(paths)
     )
-    with RunFolder.open(config.out or default_folder("sat"), "sat", config) as folder:
+    with RunFolder.open(config.out or default_folder("sat"), "sat", config, inputs=paths) as folder:
         table = ResultTable(folder, [str(path) for path in paths])
         try:
             build(config, config.timeout).describe(total=len(paths)).run(inputs, config, out=folder, on_result=record)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ Source = str | os.PathLike[str] | Iterable[Iterable[int]]
 
 
 def solve(formula: Source, assumptions: Iterable[int] = (), **options: Any) -> Result:
-    """Solve a DIMACS file, a list of clauses or a pysat `CNF`, with each of `assumptions` as a unit clause.
+    """Solve a DIMACS file, a list of clauses or a pysat formula, with each of `assumptions` as a unit clause.
 
     `options` are the flags of `hybrid run sat`, such as `timeout`, `lanes`, `proof`, `seed` and `out`.
 
@@ -49,14 +49,15 @@ def solve_one(config: SatConfig, source: Source, assumptions: Iterable[int] = ()
     name = str(path or "formula")
     with contextlib.ExitStack() as stack:
         try:
-            parsed = read_in_time(path, config) if path else Parsed(_from_python(source), ())
+            parsed = read_in_time(path, config) if path else Parsed(formula_of(source), ())
         except TimeoutError:
             return Result("UNKNOWN", time.monotonic() - start, file=name)
         for warning in parsed.warnings:
             say(f"warning: {warning}")
         formula = parsed.formula.with_units(units)
         config = within_support(config, "JAX") if "gradient" in config.lanes else config
-        folder = stack.enter_context(RunFolder.open(config.out, "sat", config)) if config.out else None
+        files = [path] if path else []
+        folder = stack.enter_context(RunFolder.open(config.out, "sat", config, inputs=files)) if config.out else None
         proofs = stack.enter_context(_proof_folder(config.proof, path)) if config.proof else None
         # The ledger keeps no proofs, so a run that wants one cannot resume.
         identity = content_id(formula) if folder and not proofs else uuid.uuid4().hex
@@ -90,13 +91,13 @@ def to_result(outcome: Outcome | None, name: str, seconds: float, warnings: tupl
 def read_in_time(path: Path, config: SatConfig) -> Parsed:
     """Raises TimeoutError at the time limit, even if `path` is a pipe that has gone silent."""
     if config.timeout is None:
-        return read_dimacs(path, strict=config.strict)
+        return read_dimacs(path, strict=config.strict, relaxed=config.relaxed)
     deadline = time.monotonic() + config.timeout
     parsed: Future[Parsed] = Future()
 
     def read() -> None:
         try:
-            parsed.set_result(read_dimacs(path, strict=config.strict, deadline=deadline))
+            parsed.set_result(read_dimacs(path, strict=config.strict, relaxed=config.relaxed, deadline=deadline))
         except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
             parsed.set_exception(error)
 
@@ -105,15 +106,33 @@ def read_in_time(path: Path, config: SatConfig) -> Parsed:
     return parsed.result(min(config.timeout, threading.TIMEOUT_MAX))
 
 
-def _from_python(source: Any) -> Formula:
-    if any(getattr(source, extra, None) for extra in ("atmosts", "soft", "hard")):
+def formula_of(source: Any) -> Formula:
+    from pysat import formula as pysat
+
+    if isinstance(source, pysat.WCNF) or getattr(source, "atmosts", None):
         raise UsageError(f"this {type(source).__name__} holds more than plain clauses; encode it as CNF first")
-    clauses, declared = getattr(source, "clauses", source), getattr(source, "nv", 0)
-    if not isinstance(clauses, Iterable) or isinstance(clauses, bytes):
-        raise UsageError(f"cannot solve {source!r:.60}; give a path, a list of clauses or a pysat CNF")
+    # Iterating over one of pysat's formulas gives all of its encoding, and `clauses` only the top of it.
+    is_foreign = hasattr(source, "clauses") and not isinstance(source, pysat.Formula)
+    if is_foreign or not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
+        raise UsageError(f"cannot solve {source!r:.60}; give a path, a list of clauses or a pysat formula")
+    declared = source.nv if isinstance(source, pysat.CNF) else 0
     if declared > MAX_VARIABLE:
         raise UsageError(f"the formula declares {declared} variables, past the limit of {MAX_VARIABLE:,}")
-    return Formula.from_clauses(clauses, declared)
+    try:
+        return Formula.from_clauses(source, declared)
+    except pysat.FormulaError as error:
+        raise UsageError(f"python-sat cannot turn this formula into clauses: {error}") from error
+
+
+def _is_proof(path: Path) -> bool:
+    """Empty, or steps that end in the empty clause. Any other file may be a formula, named by a slip."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(1 << 16)
+            file.seek(max(path.stat().st_size - 3, 0))
+            return not start or (not start.strip(b"0123456789- d\n") and file.read() in (b"0\n", b"\n0\n"))
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager
@@ -123,6 +142,8 @@ def _proof_folder(proof: Path, formula: Path | None) -> Iterator[Path]:
         raise UsageError(f"--proof {proof}: this is a folder or a device; name an ordinary file")
     if formula and formula.exists() and proof.exists() and proof.samefile(formula):
         raise UsageError(f"--proof {proof}: this is the formula itself; name another file")
+    if proof.exists() and not _is_proof(proof):
+        raise UsageError(f"--proof {proof}: this file holds something other than a proof; name another, or delete it")
     try:
         folder = tempfile.TemporaryDirectory(prefix=".hybrid-proof-", dir=proof.absolute().parent)
     except OSError as error:

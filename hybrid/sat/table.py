@@ -34,10 +34,10 @@ class ResultTable:
     def add(self, index: int, result: Result) -> None:
         self._results[index] = result
         if result.assignment:
-            self._folder.write(self._models[index], "".join(result.competition_output()))
+            self._folder.outputs.write(self._models[index], "".join(result.competition_output()))
         else:
             # The file may have been satisfiable before an edit.
-            (self._folder.path / self._models[index]).unlink(missing_ok=True)
+            self._folder.outputs.remove(self._models[index])
         if time.monotonic() - self._written > _REWRITE_SECONDS:
             self.write()
 
@@ -53,7 +53,7 @@ class ResultTable:
             )
             for index, one in sorted(self._results.items())
         ]
-        self._folder.write("results.csv", csv_text(COLUMNS, rows))
+        self._folder.outputs.write("results.csv", csv_text(COLUMNS, rows))
         self._written = time.monotonic()
 
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hybrid.cluster.frameworks import cache_folder
+from hybrid.cluster.frameworks import private_cache_folder
 from hybrid.cluster.jobs import JobServer, Unreachable
 from hybrid.errors import HybridError, UsageError
 from hybrid.runs.files import write_atomically
@@ -75,7 +75,8 @@ class Job:
         return cls(server, name, receipt["out"] and Path(receipt["out"]), others, receipt["quiet"])
 
     def command(self, flag: str) -> str:
-        return f"hybrid submit --address {shlex.quote(self.server.url)} {flag} {self.name}"
+        insecure = ["--insecure"] if self.server.insecure else []
+        return shlex.join(["hybrid", "submit", "--address", self.server.url, *insecure, flag, self.name])
 
     def wait(self, fetch: bool, replay: bool = True) -> int:
         """Print what the run prints, from its start, and bring back its outputs. Returns its exit code."""
@@ -180,7 +181,7 @@ class Job:
                 said.append(line if stream is None else content.decode(errors="replace").strip())
 
         # Not the system's temporary folder, which is often in memory.
-        with tempfile.TemporaryFile(dir=_made(cache_folder("jobs"))) as file:
+        with tempfile.TemporaryFile(dir=_made(private_cache_folder("jobs"))) as file:
             package = zipped({ORDER: order_text(order).encode()})
             self.server.submit(name, _ENTRYPOINT, package, {}, f"outputs of {self.name}")
             try:
@@ -205,7 +206,7 @@ def _made(folder: Path) -> Path:
 
 
 def _receipt(name: str) -> Path:
-    return cache_folder("jobs") / f"{name}.json"
+    return private_cache_folder("jobs") / f"{name}.json"
 
 
 def _failure(details: dict[str, Any], foreign: Sequence[str]) -> str:

@@ -16,7 +16,8 @@ from typing import IO, Any
 from hybrid.errors import HybridError
 from hybrid.runs.content import file_digest
 from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
-from hybrid.runs.folder import RunFolder
+from hybrid.runs.folder import OWN_NAMES, RunFolder
+from hybrid.runs.outputs import RECORD, inside
 from hybrid.submit.lines import Stream
 from hybrid.submit.order import FetchOrder, history
 
@@ -28,7 +29,7 @@ _LONGEST_FETCH = 3600.0
 
 def writing_order(name: str) -> int:
     """The marker makes a folder a run's. The logs vouch for the other files, so they come last."""
-    return {"run.json": 0, "ledger.jsonl": 2, "events.jsonl": 3}.get(name, 1)
+    return {"run.json": 0, RECORD: 2, "ledger.jsonl": 2, "events.jsonl": 3}.get(name, 1)
 
 
 def _files(folder: Path) -> Iterator[tuple[str, Path]]:
@@ -108,9 +109,12 @@ def _update(out: Path, files: dict[str, IO[bytes]]) -> None:
     marker = json.loads(_peek(files["run.json"]))
     if "events.jsonl" in files and not _peek(files["events.jsonl"]).startswith(history(out)):
         raise HybridError(f"{out} holds work that the head node's copy lacks, and is left as it is; move it away")
-    with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]):
+    with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]) as folder:
         for name in sorted(files.keys() - {".lock"}, key=writing_order):
-            write_atomically(out / name, files[name])
+            if name.partition("/")[0] in (*OWN_NAMES, "tensorboard"):
+                write_atomically(inside(out, name), files[name])
+            else:
+                folder.outputs.receive(name, files[name])
 
 
 def _peek(file: IO[bytes]) -> bytes:

@@ -16,18 +16,20 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import UsageError
-from hybrid.pipelines.usercode import neighbours
+from hybrid.pipelines.imports import needed_files
 from hybrid.runs.config import config_fields
 from hybrid.runs.config_file import simple
 from hybrid.runs.files import PARTIAL_PREFIX
 from hybrid.runs.folder import check_run_folder
 from hybrid.runs.linked import linked_files
 from hybrid.runs.progress import say
+from hybrid.runs.wording import visible
 from hybrid.submit.order import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, order_text
 
 # Ray's server takes 100 MiB.
 MOST_BYTES = 96 << 20
 _ENTRY_BYTES = 128
+_MOST_LISTED = 200
 _LIMIT = f"a job carries {MOST_BYTES >> 20} MiB"
 
 
@@ -118,6 +120,10 @@ class _Packer:
         order.settings = {name: simple(_each(value, self._final)) for name, value in settings.items()}
         if self._out and order.out and order.out.history[0]:
             order.out.is_seeded = self._take(self._gather(self._out, under=SEED))
+        sent = (name.removeprefix(FILES) for name in self._sent if name.startswith(FILES) and not name.endswith("/"))
+        if names := sorted(_relative(Path(name)) for name in sent):
+            more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+            say(f"sending {visible(', '.join(names[:_MOST_LISTED]))}{more}", command.quiet)
         archive = self._zip()
         if self._out and order.out:
             self._out.mkdir(parents=True, exist_ok=True)
@@ -133,7 +139,7 @@ class _Packer:
         if not path.is_file():
             raise UsageError(f"{file}: no such Python file")
         self._needed.append(code := _Input(path))
-        for one in neighbours(path.parent):
+        for one in needed_files([path], path.parent):
             code.add(f"{FILES}{one}", one)
         return f"{_relative(path)}:{name}"
 

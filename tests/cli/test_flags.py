@@ -100,3 +100,34 @@ def test_help_shows_each_fields_docstring_and_default(capsys):
     with pytest.raises(SystemExit):
         flags("--help")
     assert "At most 100% of this. (default: 5)" in capsys.readouterr().out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes(RunConfig):
+    steps: int = 1
+    hidden: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("steps: 500.000", "may mark thousands"),
+        ("steps: 1.500.000", "may mark thousands"),
+        ("hidden: [1,024]", "write thousands with no comma"),
+        ("hidden: 2,048,512", "write thousands with no comma"),
+        (f"names: [&a {'x' * 50_000}, {'*a, ' * 12_000}]", "aliases written out"),
+        (f"steps: {'x' * 50_000}", "is not a whole number"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_value_that_may_mean_something_else_is_refused_in_few_words(text, cause, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UsageError, match=f"line 1.*{cause}") as raised:
+        parse(Sizes, ["--config", str(tmp_path / "c.yaml")], prog="test")
+    assert len(str(raised.value)) < 400
+
+
+def test_numbers_that_mean_one_thing_are_read():
+    config = parse(Sizes, ["--steps", "500.0", "--hidden", "512,256"], prog="test")
+    assert (config.steps, config.hidden) == (500, (512, 256))

@@ -51,7 +51,7 @@ def test_a_users_file_reaches_the_workers_with_its_neighbours_whatever_its_name(
 def test_a_node_without_the_users_folder_gets_a_copy(tmp_path, monkeypatch):
     (tmp_path / "code/tools").mkdir(parents=True)
     (tmp_path / "code/tools/__init__.py").write_text("ANSWER = 42")
-    (tmp_path / "code/far_away.py").write_text("X = 1")
+    (tmp_path / "code/far_away.py").write_text("def X():\n    import tools")
     load(f"{tmp_path}/code/far_away.py:X")
     surroundings = Surroundings.here(with_sources=True)
     (tmp_path / "code").rename(tmp_path / "gone")

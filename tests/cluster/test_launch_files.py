@@ -70,10 +70,25 @@ def test_cluster_yaml_passes_rays_schema_installs_this_checkout_and_hides_the_da
         script = "\n".join(group.get("worker_setup_commands", setup))
         subprocess.run(["bash", "-n"], input=script, text=True, check=True)
         folder, wanted = re.search(r'cd (\S+) && .* "\.\[(.*)\]"', script).groups()
-        assert config["file_mounts"][folder] == "."
+        assert config["file_mounts"][f"{folder}/pyproject.toml"] == "pyproject.toml"
         assert set(wanted.split(",")) <= extras.keys()
         assert ("cuda" in wanted) == ("GPU" in group["resources"])
         assert "ray-wheels" not in script
+
+
+def test_cluster_yaml_copies_the_package_alone_and_takes_none_of_rays_wide_rights():
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {"hybrid", "pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]}
+    assert set(config["file_mounts"].values()) == needed
+    nodes = {name: group["node_config"] for name, group in config["available_node_types"].items()}
+    # Ray makes a group and a role of its own for whatever lacks these.
+    assert all("SecurityGroupIds" in node for node in nodes.values())
+    assert [name for name, node in nodes.items() if "IamInstanceProfile" in node] == [config["head_node_type"]]
+    policy = (ROOT / "examples/cluster/head-policy.json").read_text()
+    assert not re.search(r'"(s3|iam):|"\w+:\*"', policy)
+    ending = next(rule for rule in json.loads(policy)["Statement"] if "ec2:TerminateInstances" in rule["Action"])
+    assert ending["Condition"]["StringEquals"] == {"ec2:ResourceTag/ray-cluster-name": config["cluster_name"]}
 
 
 def test_the_rayjob_suits_rays_autoscaler_and_its_command_parses():
@@ -119,6 +134,7 @@ def test_the_slurm_script_saves_at_its_signal_and_the_same_command_resumes(tmp_p
             job = sbatch(4711)
             wait_until(lambda: (tmp_path / "counting").exists() or job.poll() is not None)
             assert sum(process.name() == "raylet" for process in processes()) == 2
+            assert [path.stat().st_mode & 0o777 for path in Path(folder).iterdir()] == [0o700]
             job.send_signal(signal.SIGTERM)
             assert job.wait() == 130
             assert json.loads(Path(tmp_path, "out/summary.json").read_text())["status"] == "interrupted"
@@ -126,6 +142,7 @@ def test_the_slurm_script_saves_at_its_signal_and_the_same_command_resumes(tmp_p
             (tmp_path / "resumed").touch()
             job = sbatch(4712)
             assert (job.communicate()[0], job.returncode) == ("7\n", 0)
+            assert not list(Path(folder).iterdir())
         finally:
             for process in processes():
                 process.kill()

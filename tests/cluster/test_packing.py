@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from hybrid import HybridError, UsageError
 from hybrid.cli.main import main
 from hybrid.cli.submit import read_command
+from hybrid.cluster.jobs import JobServer
+from hybrid.cluster.needs import Need
 from hybrid.pipelines import Carried
-from hybrid.pipelines.usercode import neighbours
 from hybrid.runs.linked import linked_files
 from hybrid.submit import lines, package
 from hybrid.submit.outputs import unpack
@@ -163,8 +164,58 @@ def test_a_carried_model_compiles_where_the_original_is_gone():
     assert mujoco.MjModel.from_xml_path(str(carried.path())).nmesh == 1
 
 
-def test_a_users_file_goes_with_its_modules_and_only_the_models_that_they_name():
-    write({"own.py": "open('arm.xml')", "pack/__init__.py": "", "pack/deep/a.py": "", "notes.txt": ""})
-    write({"arm.xml": '<mesh file="m/a.stl"/>', "m/a.stl": "", "taxes.xml": ""})
-    found = {os.path.relpath(one) for one in neighbours(Path.cwd())}
-    assert found == {"own.py", "pack/__init__.py", "pack/deep/a.py", "arm.xml", "m/a.stl"}
+PIPELINE = """
+from hybrid.pipelines import Pipeline
+
+def build():
+    from tools.deep import lazy
+    open("arm.xml")
+    return Pipeline("p").stage(lazy.stage), [1]
+"""
+
+
+def test_a_users_file_goes_with_what_it_imports_and_names_and_nothing_else_and_says_so(capsys):
+    write({"sender.py": PIPELINE, "tools/__init__.py": "", "tools/deep/lazy.py": "from ..near import stage"})
+    write({"tools/near.py": "importlib.import_module('by_name')", "by_name.py": "", "tools/unused.py": ""})
+    write({"arm.xml": '<mesh file="m/a.stl"/><!-- <mesh file="id_rsa"/> --><custom file="diary.txt"/>'})
+    write(dict.fromkeys(["m/a.stl", "id_rsa", "diary.txt", "taxes.xml", "my_keys.py", ".hidden.py"], ""))
+    code = {"sender.py", "tools/__init__.py", "tools/deep/lazy.py", "tools/near.py", "by_name.py"}
+    assert packed("sender.py:build")[1] == code | {"arm.xml", "m/a.stl"}
+    assert f"sending {', '.join(sorted(code | {'arm.xml', 'm/a.stl'}))}" in capsys.readouterr().err
+
+
+def test_a_secret_is_never_packed():
+    config = "@dataclass(frozen=True, kw_only=True)\nclass Config(RunConfig):\n    api_key: str\n"
+    imports = "from dataclasses import dataclass\nfrom hybrid.pipelines import RunConfig\n"
+    write({"keyed.py": f"{imports}{config}def build(config: Config): ..."})
+    with pytest.raises(UsageError, match=r"--api-key is a secret.*HYBRID_API_KEY"):
+        packed("keyed.py:build", "--api-key", "hunter2")
+    assert "api_key" not in packed("keyed.py:build")[0]["settings"]
+
+
+@pytest.mark.parametrize("address", ["head.invalid:8265", "http://head.invalid:8265"])
+def test_no_token_goes_to_another_machine_over_plain_http(address, capsys, monkeypatch):
+    monkeypatch.setattr(JobServer, "_request", lambda *_, **__: pytest.fail("a request was made"))
+    assert main(["submit", "--address", address, "--attach", "job"]) == 2
+    assert "ssh -N -L 8265:127.0.0.1:8265 head.invalid" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("address", "insecure"), [("https://head.invalid", False), ("head.invalid:8265", True)])
+def test_https_or_insisting_is_enough(address, insecure, monkeypatch):
+    monkeypatch.setattr(JobServer, "_request", lambda *_, **__: {"ray_version": "2"})
+    assert "head.invalid" in JobServer(address, insecure).url
+
+
+def test_an_edit_survives_the_return_of_a_jobs_outputs():
+    write({"out/run.json": MARKER, "out/results.csv": "my notes"})
+    unpack(archive({"out/run.json": MARKER, "out/results.csv": "new"}), Path("out"), [])
+    assert (Path("out/results.csv").read_text(), Path("out/kept/1/results.csv").read_text()) == ("new", "my notes")
+
+
+def test_a_nodes_file_of_the_same_size_is_refused_by_its_content():
+    write({"weights.npz": "abcd"})
+    need = Need.of(Path("weights.npz"), is_cluster=True)
+    for content, is_refused in (("abcd", False), ("abce", True)):
+        write({"copy": content})
+        Path("copy").replace("weights.npz")
+        assert bool(need.problem()) == is_refused

@@ -116,6 +116,7 @@ def test_nothing_outlives_a_driver_that_is_killed(program):
     wait_for_two_results(program, driver)
     keeper = next(one for one in program.processes() if "hybrid.cluster.keeper" in " ".join(one.cmdline()))
     ray_folder = Path(json.loads(keeper.cmdline()[-1])["folder"])
+    assert (ray_folder.stat().st_mode & 0o777, bool(list(ray_folder.glob("*/session_*/sockets")))) == (0o700, True)
     driver.kill()
     driver.communicate()
     wait_until(lambda: not program.processes())

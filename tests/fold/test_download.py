@@ -1,6 +1,5 @@
 """Every download here is from a server that the test starts on loopback."""
 
-import fcntl
 import gzip
 import io
 import random
@@ -12,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from hybrid.cli.main import main
+from hybrid.cluster.locks import lock_file
 from hybrid.fold.alphafold.parameters import find_parameters
 
 NAMES = [f"params_model_{n}_{kind}.npz" for n in range(1, 6) for kind in ("ptm", "multimer_v3")]
@@ -109,8 +109,7 @@ def test_a_bad_download_leaves_nothing_that_passes_for_good(download, server, na
 
 def test_two_downloads_do_not_write_one_file(download, tmp_path):
     (tmp_path / "to").mkdir()
-    with (tmp_path / "to/uniprot_sprot.fasta.gz.part").open("wb") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with lock_file(tmp_path / "to/uniprot_sprot.fasta.gz.part.lock"):
         code, printed, _ = download()
     assert (code, "another download" in printed.err) == (2, True)
 

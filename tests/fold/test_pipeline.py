@@ -53,7 +53,7 @@ def fold(tmp_path, databases, checkpoint):
         defaults["alignment_cache"] = tmp_path / "cache"
         result = hybrid.fold.predict(write_fasta(tmp_path / "queries.fasta", records), **defaults | settings)
         stages = json.loads((result.folder / "summary.json").read_text())["stages"]
-        return result, {name: stages[name]["items"] for name in ("search", "predict")}
+        return result, {name: stages[name]["items"] for name in ("search", "predict") if name in stages}
 
     return fold
 
@@ -175,11 +175,12 @@ def test_a_query_that_turns_bad_loses_its_old_files(fold):
     assert ([row.id for row in result.failures], outputs(result)) == (["a"], {})
 
 
-def test_a_fault_deep_in_a_database_fails_the_queries_with_its_line(fold, databases):
-    write_fasta(databases[0], {**{f"s{n}": "MQIFVKTLTG" * 10 for n in range(3000)}, "bad": "MQ?F"})
-    (row,) = fold({"a": PROTEINS["chignolin"]})[0].table
-    assert row.status == "failed"
-    assert "left.fasta, line 6002" in row.error
+def test_a_bad_record_deep_in_a_database_costs_no_hit(fold, databases, capsys):
+    with databases[0].open("a") as file:
+        file.write(f">s\n{'MQIFVKTLTG' * 10}\n" * 3000 + ">bad\nMQ?F\n")
+    (row,) = fold({"a": PROTEINS["gb1"]}, search_only=True)[0].table
+    assert (row.status, row.homologs) == ("ok", 6)
+    assert "left.fasta, line 6013: '?' is not an amino acid" in capsys.readouterr().err
 
 
 def test_bad_queries_fail_alone_and_the_command_exits_1(tmp_path, checkpoint, capsys):

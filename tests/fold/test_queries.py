@@ -6,7 +6,8 @@ import re
 import pytest
 
 from hybrid.errors import UsageError
-from hybrid.fold.inputs.queries import Limits, read_queries
+from hybrid.fold.inputs.checks import Limits
+from hybrid.fold.inputs.queries import read_queries
 
 LIMITS = Limits(50, complexes=False)
 CLEAN = ">a first\nMQIFVKTLTGK\n>b\nGYDPETGTWG\n"
@@ -50,17 +51,16 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, form):
 
 
 @pytest.mark.parametrize("before", ["", "\n# note\n"])
-def test_a_bare_sequence_is_named_after_its_file(read, before):
-    (query,) = read(gzip.compress(f"{before}MQIF\nVKTL\n".encode()), name="my kinase.txt.gz").queries
-    assert (query.id, *query.chains, query.error) == ("my_kinase", "MQIFVKTL", None)
+@pytest.mark.parametrize("end", ["VKTL", "SEQ"])
+def test_a_bare_sequence_is_named_after_its_file(read, before, end):
+    content = gzip.compress(f"{before}{'MQIF' * 15}\n{end}\n".encode())
+    (query,) = read(content, name="my kinase.txt.gz", limits=Limits()).queries
+    assert (query.id, *query.chains, query.error) == ("my_kinase", "MQIF" * 15 + end, None)
 
 
-def test_a_bare_sequence_may_end_in_a_word(read):
-    assert read("MQIF\nSEQ\n").queries[0].chains == ("MQIFSEQ",)
-
-
-def test_a_windows_header_keeps_its_letters(read):
-    assert read(">protéine µ\nMQIF\n".encode("cp1252")).queries[0].header == "protéine µ"
+def test_a_windows_header_loses_only_its_accents(read):
+    (query,) = read(">protéine 5\nMQIF\n".encode("cp1252")).queries
+    assert (query.header, *query.chains) == ("prot\ufffdine 5", "MQIF")
 
 
 def test_duplicate_headers_get_distinct_ids_even_where_case_is_ignored(read):
@@ -79,6 +79,7 @@ def test_duplicate_headers_get_distinct_ids_even_where_case_is_ignored(read):
         ("NP_001.2", "NP_001.2"),
         ("protéine", "proteine"),
         ("蛋白质", "query"),
+        ("TNF-α", "TNF-alpha"),
         ("a 👩\u200d🔧", "a"),
         ("nul", "query_nul"),
         ("x" * 500, "x" * 60),
@@ -93,11 +94,6 @@ def test_unusual_residues_become_their_nearest_with_a_warning(read):
     inputs = read(">a\nMuOBZJX\n")
     assert inputs.queries[0].chains == ("MCKDELX",)
     assert "B as D, J as L, O as K, U as C, X as unknown, Z as E" in inputs.warnings[0]
-
-
-def test_dna_is_warned_of_and_polyalanine_is_not(read):
-    (warning,) = read(f">gene\n{'ATGGCC' * 6}\n>polyA\n{'A' * 30}\n").warnings
-    assert '"gene" looks like DNA' in warning
 
 
 @pytest.mark.parametrize(
@@ -149,7 +145,7 @@ def test_a_folder_gives_its_fasta_files_in_order_and_each_file_counts_once(tmp_p
         ("q.fasta", b"\n", "holds no sequence"),
         ("q.fasta", b"PK\x03\x04\x00\x00", "is not a text file"),
         ("q.fasta.gz", gzip.compress(CLEAN.encode())[:-12], "is cut off or damaged"),
-        ("q.xlsx", b"PK", "not from .xlsx files"),
+        ("q.xlsx", b"PK", "as a workbook"),
         ("q.csv", b"a,MQIF\n", 'no column is named "sequence"'),
         ("q.csv", b"id,sequence,Sequence\na,MQIF,VKTL\n", "line 1: two columns hold sequences"),
         ("q.csv", b"id,sequence\n", "holds no sequence"),

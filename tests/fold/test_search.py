@@ -66,7 +66,7 @@ def test_files_shards_and_chunks_give_the_alignment_of_the_whole(records, tmp_pa
     monkeypatch.setattr(database, "SHARD_BYTES", 40_000)
     shards = plan_shards([tmp_path / "a.fasta", tmp_path / "b.gz", tmp_path / "a.fasta"])
     assert len(shards) == 4
-    parts = [search(["GYDPETGTWG", UBIQUITIN], read_chunks(shard, characters=3000))[1] for shard in shards]
+    parts = [search(["GYDPETGTWG", UBIQUITIN], read_chunks(shard, pytest.fail, 3000))[1] for shard in shards]
     assert sum(part.searched for part in parts) == len(records)
     assert align(UBIQUITIN, parts) == align(UBIQUITIN, search([UBIQUITIN], [records]))
 
@@ -101,10 +101,10 @@ def test_a_missing_mmseqs_is_named(monkeypatch, tmp_path):
 
 def test_memory_does_not_follow_the_size_of_the_database(records, tmp_path):
     peaks = []
-    for copies in (2, 40):
+    for copies in (20, 100):
         (tmp_path / "db.fasta").write_text(fasta(records) * copies)
         tracemalloc.start()
-        count = sum(map(len, read_chunks(Shard(tmp_path / "db.fasta"), characters=20_000)))
+        count = sum(map(len, read_chunks(Shard(tmp_path / "db.fasta"), pytest.fail, 20_000)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert count == copies * len(records)
@@ -115,7 +115,7 @@ def test_a_database_may_be_wrapped_aligned_commented_and_saved_on_windows(tmp_pa
     (tmp_path / "db").write_text(
         "\ufeff# v2\r\n>a x\r\nMQ-IF\r\n;note\r\nVK*\r\n\r\n>empty\r\n\ufeff>b\r\nGY DP", newline=""
     )
-    assert list(sum(read_chunks(Shard(tmp_path / "db")), [])) == [("a x", "MQIFVK"), ("b", "GYDP")]  # noqa: RUF017
+    assert list(sum(read_chunks(Shard(tmp_path / "db"), pytest.fail), [])) == [("a x", "MQIFVK"), ("b", "GYDP")]  # noqa: RUF017
 
 
 @pytest.mark.parametrize(
@@ -123,10 +123,10 @@ def test_a_database_may_be_wrapped_aligned_commented_and_saved_on_windows(tmp_pa
     [
         ("", "holds no sequence"),
         ("id,sequence\n", "is not FASTA"),
-        (">a\nMQIF\n>b\nMQIF\nVK7L\n>c\nMQIF\n", "line 5: '7' is not an amino acid"),
-        (">a\n" + "M" * 100_001, "line 1: .* at most 100,000 residues"),
+        (">a\n" + "M" * 100_001, "line 1: it has over 100,000 residues"),
+        (">a\nATGGCCAAGCTTGGATCCNNRY\n>b\nauggccaagcuuggaucc\n", "holds DNA or RNA"),
     ],
-    ids=["empty", "table", "digit", "genome"],
+    ids=["empty", "table", "genome", "genes"],
 )
 def test_a_bad_database_is_refused_before_the_run(tmp_path, text, cause):
     (tmp_path / "db.fasta").write_text(text)
@@ -134,10 +134,18 @@ def test_a_bad_database_is_refused_before_the_run(tmp_path, text, cause):
         plan_shards([tmp_path / "db.fasta"])
 
 
-def test_a_fault_deep_in_a_database_names_its_line(records, tmp_path):
-    (tmp_path / "db.fasta").write_text(fasta([*records, ("bad", "MQ?F")]))
-    with pytest.raises(UsageError, match=f"line {2 * len(records) + 2}:"):
-        list(read_chunks(Shard(tmp_path / "db.fasta"), characters=3000))
+@pytest.mark.parametrize(
+    ("residues", "cause"),
+    [("MQ?F", "'?' is not an amino acid"), (("M" * 80 + "\n") * 20_000 + "M", "it has over 100,000 residues")],
+    ids=["stray", "titin"],
+)
+def test_a_bad_record_is_left_out_and_named_by_its_line(records, tmp_path, residues, cause):
+    before = fasta([*records[:500], ("bad", residues), *records[500:]])
+    (tmp_path / "db.fasta").write_text(before + fasta([("last", "M7")]))
+    warnings = []
+    assert sum(read_chunks(Shard(tmp_path / "db.fasta"), warnings.append, 3000), []) == records  # noqa: RUF017
+    assert f"line 1001: {cause}" in warnings[0]
+    assert f"line {before.count(chr(10)) + 1}: '7'" in warnings[1]
 
 
 def test_couplings_equal_the_direct_inverse_and_find_a_planted_pair():

@@ -1,7 +1,9 @@
+import collections
 import enum
 import time
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
@@ -147,3 +149,44 @@ def test_a_result_is_in_the_ledger_before_the_next_input_is_read(tmp_path):
         1,
         2,
     ]
+
+
+class Tagged(list):
+    unit = "m"
+
+
+VALUES = {
+    "masked array": lambda: np.ma.masked_equal([1.0, -9999.0, 3.0], -9999.0),
+    "record array": lambda: np.rec.array([(1, 2.0)], names="a,b"),
+    "Counter": lambda: collections.Counter("aab"),
+    "OrderedDict": lambda: collections.OrderedDict(b=1, a=2),
+    "defaultdict": lambda: collections.defaultdict(list, a=[1]),
+    "subclass of list": lambda: Tagged([1]),
+    "numpy's float": lambda: {"mean": np.float64(2), "name": np.str_("a")},
+    "pure path": lambda: PureWindowsPath("c:/a"),
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_resumed_run_gives_the_very_same_value(name, tmp_path):
+    for _ in range(2):
+        (found,) = run(lambda batch: [VALUES[x]() for x in batch], [name], tmp_path).results
+        assert (type(found), repr(found)) == (type(VALUES[name]()), repr(VALUES[name]()))
+
+
+def test_an_edited_artifact_is_kept(tmp_path):
+    run(Scale(), [1], tmp_path)
+    (tmp_path / "1.txt").write_text("my edit")
+    run(Scale(), [1], tmp_path)
+    run(Scale(3), [1], tmp_path)
+    assert {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("1.txt")} == {
+        "1.txt": "3",
+        "kept/1/1.txt": "my edit",
+    }
+
+
+def test_artifacts_are_kept_though_the_run_was_given_no_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = run(Scale(), [1, 2], None).folder
+    assert [(folder / f"{x}.txt").read_text() for x in (1, 2)] == ["2", "4"]
+    assert str(folder) in capsys.readouterr().err

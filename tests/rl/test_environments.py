@@ -105,3 +105,33 @@ def test_noise_is_held_for_runs_that_follow_an_inverse_square_law():
     law = np.arange(1, 17) ** -2.0
     assert np.bincount(runs)[1:] / len(runs) == pytest.approx(law / law.sum(), rel=0.2)
     assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.02)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_history_kept_in_observe_holds_each_frame_once(counter, in_place):
+    class Remembering(type(counter(1))):
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.history = np.zeros((self.count, 3))
+
+        def reset(self, ids):
+            super().reset(ids)
+            self.history[ids] = -1
+
+        def observe(self):
+            shifted = np.c_[self.history[:, 1:], self.state[:, 0]]
+            if in_place:
+                self.history[:] = shifted
+            else:
+                self.history = shifted
+            return self.history
+
+    def expected(age):
+        return [max(age - back, -1) for back in (2, 1, 0)]
+
+    envs = Environments(Remembering(TaskSetup(4, np.random.default_rng(0))), stagger=True)
+    for _ in range(60):
+        ages = envs.task.state[:, 0] + 1
+        step = envs.step(np.zeros((4, 1)))
+        assert envs.obs.tolist() == list(map(expected, envs.task.state[:, 0]))
+        assert step.final_obs.tolist() == list(map(expected, ages[step.terminated | step.truncated]))

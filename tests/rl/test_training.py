@@ -206,7 +206,7 @@ def test_example_task_trains_and_is_scored_from_another_folder(tmp_path, monkeyp
     assert main(["run", "rl", "reacher.py:Reach", *flags]) == 0
     assert capsys.readouterr().out.endswith(f"{tmp_path / 'policy.onnx'}\n")
     monkeypatch.chdir(tmp_path)
-    assert main(["eval", "."]) == 0
+    assert main(["eval", ".", "--task", f"{EXAMPLE}:Reach"]) == 0
     report = dict(line.split(":") for line in capsys.readouterr().out.splitlines())
     assert float(report["distance"]) < 0.5 * column(tmp_path, "distance")[0]
 
@@ -239,7 +239,7 @@ def test_video_shows_motion_without_a_display(tmp_path, monkeypatch):
     train(f"{EXAMPLE}:Reach", steps=20_000, out=tmp_path / "run", **INLINE)
     path = tmp_path / "-my video: 1.mp4"
     try:
-        evaluate(tmp_path / "run", video=path, episodes=1)
+        evaluate(tmp_path / "run", task=f"{EXAMPLE}:Reach", video=path, episodes=1)
     except UsageError as error:
         assert "apt install" in str(error)
         pytest.skip(str(error))

@@ -134,3 +134,55 @@ def test_robot_file_of_any_name_finds_its_includes_and_meshes(tmp_path, name):
     (tmp_path / name).write_text(scene, encoding="utf-8-sig")
     model = make(robot=tmp_path / name).sim.model
     assert (model.nmesh, model.body_mass.sum()) == (1, pytest.approx(11))
+
+
+def changed_robot(tmp_path, change):
+    spec = mujoco.MjSpec.from_file(str(robots.QuadrupedWalk.default_robot()))
+    change(spec)
+    (tmp_path / "robot.xml").write_text(spec.to_xml())
+    return make(robot=tmp_path / "robot.xml")
+
+
+def test_geared_motors_have_the_gains_that_policy_json_gives(tmp_path):
+    def gear(spec):
+        for actuator in spec.actuators:
+            actuator.gear[0], actuator.ctrlrange = 20, (-1, 1)
+
+    task = changed_robot(tmp_path, gear)
+    model, info = task.sim.model, task.describe()
+    data = mujoco.MjData(model)
+    data.qpos = model.key("home").qpos
+    for error, torque in ((0.1, 0.1 * np.array(info["kp"])), (5, 20)):
+        data.ctrl = np.array(info["default_pose"]) + error
+        mujoco.mj_forward(model, data)
+        np.testing.assert_allclose(data.qfrc_actuator[6:], torque)
+
+
+@pytest.mark.parametrize("top", [0.0, 0.4, -0.5])
+@pytest.mark.parametrize("shape", ["box", "box in a body", "heightfield", "plane"])
+def test_a_robot_stands_on_the_ground_that_its_file_has(tmp_path, shape, top):
+    def ground(spec):
+        for geom in list(spec.worldbody.geoms):
+            spec.delete(geom)
+        kinds, solid = mujoco.mjtGeom, {"contype": 1, "conaffinity": 1}
+        if shape == "heightfield":
+            spec.add_hfield(name="h", nrow=3, ncol=3, size=(4, 4, 0.01, 0.1), userdata=[1, 0, 0, 0, 0, 0, 0, 0, 0])
+            spec.worldbody.add_geom(type=kinds.mjGEOM_HFIELD, hfieldname="h", pos=(0, 0, top), **solid)
+        elif shape == "plane":
+            spec.worldbody.add_geom(type=kinds.mjGEOM_PLANE, size=(0, 0, 1), pos=(0, 0, top))
+        else:
+            body = spec.worldbody if shape == "box" else spec.worldbody.add_body(name="table")
+            body.add_geom(type=kinds.mjGEOM_BOX, size=(4, 4, 0.1), pos=(0, 0, top - 0.1), **solid)
+
+    task = changed_robot(tmp_path, ground)
+    envs = Environments(task)
+    assert not any(envs.step(np.zeros((4, 12))).terminated.any() for _ in range(25))
+    np.testing.assert_allclose(task.sim.fields["site_xpos"][:, task._sites, 2] - task.sole, top, atol=0.02)
+
+
+def test_a_misspelt_reward_weight_is_refused():
+    class Mine(robots.QuadrupedWalk):
+        weights = robots.QuadrupedWalk.weights | {"trackign": 2.0}
+
+    with pytest.raises(UsageError, match='has the unknown "trackign"; the terms are tracking'):
+        Environments(make(Mine)).step(np.zeros((4, 12)))

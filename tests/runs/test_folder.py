@@ -1,10 +1,13 @@
 import csv
+import errno
+import fcntl
 import io
 import json
 
 import pytest
 
 from hybrid import HybridError, UsageError
+from hybrid.pipelines import Pipeline
 from hybrid.runs.folder import RunFolder, default_folder
 from hybrid.runs.progress import say
 from hybrid.runs.tables import csv_text
@@ -66,6 +69,46 @@ def test_text_stays_text_in_a_table_and_numbers_stay_numbers():
     cells = ["=1+1", " @x", "-a", -1.5, 'a,"b"\r\nc', "d\re", None]
     (_, row) = csv.reader(io.StringIO(csv_text("abcdefg", [cells]), newline=""))
     assert row == ["'=1+1", "' @x", "'-a", "-1.5", 'a,"b"\r\nc', "d\re", ""]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_no_cell_is_a_formula_whatever_the_list_separator(separator):
+    text = csv_text(["id", "n"], [[name, 1] for name in ("a;=1+1", 'b;"=2"', "c\t@x", "d;e\n+1", "f,=3")])
+    cells = [cell for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) for cell in row]
+    assert not [cell for cell in cells if cell.strip().startswith(tuple("=+@"))]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_second_run_is_refused_where_there_is_no_flock(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with RunFolder.open(tmp_path, "p"), pytest.raises(UsageError, match="another run is using"):
+        RunFolder.open(tmp_path, "p")
+    RunFolder.open(tmp_path, "p").close()
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/a", "gs://bucket", "https://host/a"])
+def test_a_url_is_no_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="is a URL"):
+        Pipeline("p").stage(lambda batch: batch).run([1], out=url, executor="inline")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["events.jsonl", "state", "structures"])
+def test_a_link_in_a_strangers_folder_leads_nowhere(name, tmp_path):
+    (tmp_path / "home").mkdir()
+    RunFolder.open(tmp_path / "run", "p").close()
+    (tmp_path / "run" / name).symlink_to(tmp_path / "home")
+    with (
+        pytest.raises(UsageError, match="leads out of the run folder"),
+        RunFolder.open(tmp_path / "run", "p") as folder,
+    ):
+        folder.outputs.write("structures/a.pdb", "x")
+    assert not list((tmp_path / "home").iterdir())
 
 
 def test_text_stays_text_in_a_terminal(capsys):

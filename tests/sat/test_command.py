@@ -1,6 +1,7 @@
 """`hybrid run sat` as a process."""
 
 import lzma
+import os
 import signal
 import subprocess
 import sys
@@ -50,6 +51,28 @@ def test_bad_file_among_many_exits_1_and_its_name_stays_text(run, tmp_path):
     table = (tmp_path / "run/results.csv").read_text().splitlines()
     assert table[0].startswith("file,status,seconds,found_by")
     assert table[2].startswith("'=bad.cnf,ERROR,")
+
+
+def test_kissat_answers_although_ray_cannot_start(oracle, tmp_path):
+    """Python loads `sitecustomize` in every process, and here it ends the one that boots Ray."""
+    broken = "import os, sys\nif 'hybrid.cluster.keeper' in ' '.join(sys.orig_argv):\n    os._exit(1)\n"
+    (tmp_path / "sitecustomize.py").write_text(broken)
+    (tmp_path / "f.cnf").write_text(oracle.dimacs(oracle.random(230, 1000, 0, planted=False)))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [*COMMAND, "f.cnf", "--lanes", "cdcl,guided"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
+    assert "Ray did not start" in done.stderr
+    assert (done.returncode, oracle.read_output(done.stdout), "Traceback" in done.stderr) == (
+        20,
+        ("UNSATISFIABLE", []),
+        False,
+    )
+
+
+def test_numba_caches_under_hybrid_cache(oracle, tmp_path):
+    environment = os.environ | {"HYBRID_CACHE": str(tmp_path)}
+    done = subprocess.run([*COMMAND, "-", "--lanes", "walk"], input=SATISFIABLE.encode(), env=environment)
+    assert (done.returncode, bool(list(tmp_path.glob("numba/*/*.nbi")))) == (10, True)
 
 
 def test_timeout_holds_on_a_silent_pipe():

@@ -1,12 +1,14 @@
 import bz2
 import gzip
+import itertools
 import lzma
 import tracemalloc
 
 import pytest
 
+from hybrid import textio
 from hybrid.errors import UsageError
-from hybrid.sat import dimacs, unpack
+from hybrid.sat import dimacs
 from hybrid.sat.dimacs import read_dimacs
 
 CLAUSES = [[1, -2], [2, 3, -1], [-3]]
@@ -16,7 +18,7 @@ CLEAN = b"p cnf 3 3\n1 -2 0\n2 3 -1 0\n-3 0\n"
 @pytest.fixture(params=[1 << 20, 8], ids=["whole", "in-blocks"])
 def read(request, tmp_path, monkeypatch):
     """Every case is also read eight bytes at a time, so that blocks end inside tokens, comments and line ends."""
-    monkeypatch.setattr(unpack, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(textio, "BLOCK_BYTES", request.param)
 
     def read(content, **options):
         path = tmp_path / "f.cnf"
@@ -57,9 +59,7 @@ def test_file_as_people_save_it_gives_the_same_clauses(read, form):
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        (CLEAN[:-3], "does not end in 0"),
         (CLEAN.replace(b"3 3", b"3 2"), "declares 2 clauses, but the file has 3"),
-        (CLEAN.replace(b"3 3", b"3 7"), "declares 7 clauses, but the file has 3"),
         (CLEAN.replace(b"3 3", b"2 3"), "declares 2 variables, but variable 3 is used"),
         (CLEAN[10:], 'no "p cnf" header'),
     ],
@@ -70,6 +70,20 @@ def test_sloppy_file_is_read_whole_with_a_warning_unless_strict(read, content, w
     assert [warning in one for one in parsed.warnings] == [True]
     with pytest.raises(UsageError, match=warning):
         read(content, strict=True)
+
+
+def test_a_file_that_is_cut_anywhere_is_refused_or_still_whole(read):
+    text = b"p cnf 12 3\n1 -2 0\n2 3 -1 0\n-3 10 12 0\n"
+    for end, added in itertools.product(range(len(b"p cnf 12 3"), len(text) - 1), (b"", b"\n")):
+        with pytest.raises(UsageError, match=r"f\.cnf.* (is cut off|is not a literal)"):
+            read(text[:end] + added)
+    assert clauses_of(read(text[:-1]).formula) == [[1, -2], [2, 3, -1], [-3, 10, 12]]
+
+
+def test_relaxed_reads_what_is_there(read):
+    parsed = read(CLEAN.replace(b"3 3", b"3 7")[:-3], relaxed=True)
+    assert clauses_of(parsed.formula) == CLAUSES
+    assert "declares 7 clauses, but the file has 3" in " ".join(parsed.warnings)
 
 
 def test_empty_clauses_repeats_and_unused_variables_are_kept(read):
@@ -124,7 +138,7 @@ def test_missing_file_is_named(tmp_path):
 
 
 def test_unpacked_size_and_clause_count_are_limited(read, monkeypatch):
-    monkeypatch.setattr(unpack, "MAX_BYTES", 1000)
+    monkeypatch.setattr(dimacs, "MAX_BYTES", 1000)
     with pytest.raises(UsageError, match="unpacked, which is the limit"):
         read(gzip.compress(CLEAN + b" " * 1000))
     monkeypatch.setattr(dimacs, "MAX_CLAUSES", 2)
@@ -133,7 +147,7 @@ def test_unpacked_size_and_clause_count_are_limited(read, monkeypatch):
 
 
 def test_lines_longer_than_a_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(unpack, "BLOCK_BYTES", 30_001)
+    monkeypatch.setattr(textio, "BLOCK_BYTES", 30_001)
     clauses = [[index, -index - 1] for index in range(1, 30_000)]
     body = " ".join(f"{a} {b} 0" for a, b in clauses)
     path = tmp_path / "f.cnf"

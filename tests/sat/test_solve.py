@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import types
 
 import dratify
 import numpy as np
@@ -47,6 +48,8 @@ def test_assumptions_are_unit_clauses_that_may_name_new_variables():
         ([[1.5]], {}, "expected a list of integers"),
         ([[2**40]], {}, "past the limit"),
         (7, {}, "give a path"),
+        ({(1,): 2}, {}, "give a path"),
+        (types.SimpleNamespace(clauses=[[1]], xors=[[1]]), {}, "give a path"),
         (WCNF(from_string="p wcnf 1 1 9\n1 1 0\n"), {}, "more than plain clauses"),
         (CNFPlus(from_string="p cnf+ 2 1\n1 2 <= 1\n"), {}, "more than plain clauses"),
         ([[1]], {"assumptions": [0]}, "assumptions holds 0"),
@@ -140,6 +143,28 @@ def test_proof_never_replaces_the_formula(tmp_path):
     path.write_text("p cnf 1 2\n1 0\n-1 0\n")
     with pytest.raises(UsageError, match="the formula itself"):
         solve(path, proof=path)
+
+
+def test_proof_replaces_a_proof_and_no_other_file(tmp_path):
+    mine, unsat = tmp_path / "mine.cnf", [[1, 2], [-1, 2], [1, -2], [-1, -2]]
+    for text in ("p cnf 1 1\n1 0\n", "1 2 0\n-1 0\n", "my notes"):
+        mine.write_text(text)
+        with pytest.raises(UsageError, match="something other than a proof"):
+            solve(unsat, proof=mine, **QUICK)
+        assert mine.read_text() == text
+    for _ in range(2):
+        assert solve(unsat, proof=tmp_path / "proof.drat", **QUICK).status == "UNSAT"
+
+
+def test_a_cut_off_file_is_an_error_in_a_batch_even_if_an_earlier_run_answered_it(oracle, tmp_path):
+    (path := tmp_path / "hole.cnf").write_text(oracle.dimacs(oracle.pigeons(5))[:300])
+    solve_files([path], out=tmp_path / "run", relaxed=True, **QUICK)
+    assert rows(tmp_path / "run")[0]["status"] == "SAT"
+    for out in ("run", "fresh"):
+        solve_files([path], out=tmp_path / out, **QUICK)
+        (row,) = rows(tmp_path / out)
+        assert (row["status"], row["model"], "is cut off" in row["error"]) == ("ERROR", "", True)
+    assert not list((tmp_path / "run/models").iterdir())
 
 
 def test_many_files_give_one_row_each_and_resume_by_content(oracle, tmp_path):

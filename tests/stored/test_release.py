@@ -22,7 +22,7 @@ from tests.stored.record import COMMANDS, arguments, networks
 
 RELEASE = Path(__file__).with_name("9762202")
 # What every run writes anew.
-REWRITTEN = ("config.yaml", "events.jsonl", "summary.json", "report.html", ".lock")
+REWRITTEN = ("config.yaml", "events.jsonl", "summary.json", "report.html", ".lock", "written.jsonl")
 GOLDEN_IDS = {
     "draft": ["a1a90c490d2268a4df37caa7fd4b6dc0"],
     "alphafold2": ["c498de150dba835eb9e1ffe01d5e6bd2"],

@@ -1,4 +1,4 @@
-"""Alignments that users bring: plain A3M, and ColabFold's form for complexes."""
+"""Alignments that users bring: plain A3M, ColabFold's form for complexes, and a server's several in one file."""
 
 import itertools
 import re
@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.fold.inputs.fasta import Record, fasta_records, visible
-from hybrid.fold.inputs.textfiles import open_text, stem
-from hybrid.fold.msa import Alignment, Msa, columns, distinct
+from hybrid.fold.inputs.fasta import fasta_records
+from hybrid.fold.inputs.files import stem
+from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, visible
+from hybrid.fold.msa import ORDER_TAG, Alignment, Msa, columns, distinct
+from hybrid.textio import read_blocks, read_lines
 
 # ColabFold's first line: the lengths of the distinct chains, and the copies of each.
-_CHAINS_LINE = re.compile(r"#\s*(\d+(?:,\d+)*)\s+(\d+(?:,\d+)*)\s*")
+_NUMBERS = r"\d+(?:\s*,\s*\d+)*"
+_CHAINS_LINE = re.compile(rf"#\s*(?=\d+\s*[,\s]\s*\d)({_NUMBERS})(?:\s+({_NUMBERS}))?")
+# Its headers number the chains, and a server's the queries, from 101.
+_NUMBERED_CHAINS = re.compile(r"101( 1\d\d)+( .*)?")
 _MOST_RESIDUES = 1_000_000
-# HH-suite's predictions and consensus, which are not sequences.
-_ANNOTATIONS = re.compile(r"(ss|sa|aa)_(pred|conf|dssp)|.*_consensus")
+# HH-suite's predictions, which are not sequences.
+_ANNOTATIONS = re.compile(r"(ss|sa|aa)_(pred|conf|dssp)")
 _RESIDUE = re.compile("[A-Z]")
+
+
+class _RowError(UsageError):
+    """It fails the file's query, and no other."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +38,9 @@ class _Layout:
         row = record.text.replace(".", "").rstrip("*")
         place = f'{record.path}, line {record.line}: the row "{record.name[:40]}"'
         if stray := re.search("[^A-Za-z-]", row):
-            raise UsageError(f"{place} has {stray[0]!a}, which is not an amino acid")
+            raise _RowError(f"{place} has {stray[0]!a}, which is not an amino acid")
         if (width := len(columns(row))) != sum(self.lengths):
-            raise UsageError(f"{place} has {width} columns, not {sum(self.lengths)}; is the file cut off or unaligned?")
+            raise _RowError(f"{place} has {width} columns, not {sum(self.lengths)}; is the file cut off or unaligned?")
         parts = []
         for length in self.lengths[:-1]:
             part = re.match(f"(?:[a-z]*+.){{{length}}}", row)
@@ -42,46 +51,82 @@ class _Layout:
 
 
 def a3m_records(path: Path) -> Iterator[Record]:
-    """The file's query, as one record named after the file. Only as much is read as that takes."""
-    query = Record(path, 1, stem(path), stem(path), is_alignment=True)
-    with open_text(path, allow_nul=True) as file:
-        try:
-            layout, records = _rows(path, file)
-            if not (first := next(records, None)):
-                return
-            query.line, query.lines = first.line, first.lines
-            if layout:
-                chains = _chains(layout, itertools.chain([first], records))
-                text = ":".join(chain for chain, n in zip(chains, layout.copies, strict=True) for _ in range(n))
-                query.lines = [(first.line, text)]
-            if "-" in query.text or (not layout and ":" in query.text):
-                query.fault = "must start with the query, without gaps or colons; a complex takes ColabFold's # line"
-        except UsageError as error:
-            query.fault = f"cannot be read: {str(error).removeprefix(f'{path}, ')}"
-    yield query
+    """The file's query, as a record named after the file, or each of its queries. The homologs are not parsed."""
+    try:
+        layout, rows = _rows(path)
+        if not (first := next(rows, None)):
+            return
+        rows = itertools.chain([first], rows)
+        has_several = not layout and any("\0" in block for block in read_blocks(path))
+        firsts = [own[0] for own in _blocks(path, rows)] if has_several else []
+        if len(firsts) > 1:
+            for part, row in enumerate(firsts, start=1):
+                yield _query(Record(path, row.line, f"{stem(path)}_{row.name}", row.header, row.lines, part=part))
+        elif layout:
+            chains = ":".join(_in_order(layout, _chains(layout, rows), first.header))
+            yield _query(Record(path, first.line, stem(path), stem(path), [(first.line, chains)], part=0), True)
+        elif _NUMBERED_CHAINS.fullmatch(first.header):
+            cause = "holds several chains, and lacks the first line that gives their lengths, such as #120,80 1,1"
+            yield Record(path, first.line, stem(path), stem(path), fault=cause)
+        else:
+            yield _query(Record(path, first.line, stem(path), stem(path), first.lines, first.fault, part=0))
+    except _RowError as error:
+        yield Record(path, 1, stem(path), stem(path), fault=f"cannot be read: {str(error).removeprefix(f'{path}, ')}")
 
 
-def read_msa(path: Path, chains: tuple[str, ...]) -> Msa:
-    """The whole file. `chains` are those of its query, cleaned."""
-    with open_text(path, allow_nul=True) as file:
-        declared, records = _rows(path, file)
-        layout = declared or _Layout([len(chains[0])], [1])
-        if not declared:
-            next(records, None)
-        rows = [(record.header, tuple(layout.split(record))) for record in records]
+def _query(record: Record, is_complex: bool = False) -> Record:
+    if "-" in record.text or (not is_complex and ":" in record.text):
+        record.fault = "must start with the query, without gaps or colons; a complex takes ColabFold's # line"
+    return record
+
+
+def _in_order(layout: _Layout, chains: list[str], header: str) -> list[str]:
+    """ColabFold's form keeps a chain's copies together. Where we wrote one that has them apart, its header says so."""
+    grouped = [index for index, copies in enumerate(layout.copies) for _ in range(copies)]
+    noted = re.search(rf"{ORDER_TAG}(\d{{1,2}}(,\d{{1,2}})*)", header)
+    order = [int(number) - 1 for number in noted[1].split(",")] if noted else grouped
+    return [chains[index] for index in (order if sorted(order) == grouped else grouped)]
+
+
+def _blocks(path: Path, rows: Iterable[Record]) -> list[list[Record]]:
+    """Each query's rows. MMseqs2 ends a query's with NUL, and a query may come again for another database."""
+    after_nul, is_due = set(), False
+    for number, line in enumerate(read_lines(path, MOST_CHARACTERS), start=1):
+        before, mark, rest = line.partition(">")
+        if mark and (is_due or "\0" in before):
+            after_nul.add(number)
+        is_due = "\0" in rest if mark else is_due or "\0" in line
+    blocks: dict[str, list[Record]] = {}
+    own: list[Record] = []
+    for row in rows:
+        if not blocks or (row.line in after_nul and row.text.isalpha() and row.text.isupper()):
+            own = blocks.setdefault(row.text, [])
+        own.append(row)
+    return list(blocks.values())
+
+
+def read_msa(path: Path, chains: tuple[str, ...], part: int = 0) -> Msa:
+    """The whole file, or that `part` of it. `chains` are those of its query, cleaned."""
+    declared, found = _rows(path)
+    layout = declared or _Layout([len(chains[0])], [1])
+    records = _blocks(path, found)[part - 1] if part else list(found)
+    if not declared:
+        _refuse_a_second_query(records)
+    rows = [(record.header, tuple(layout.split(record))) for record in records[0 if declared else 1 :]]
     # A chain's first column of the file speaks for it, if the file lists it twice.
-    listed = [chains[start] for start in itertools.accumulate(layout.copies[:-1], initial=0)]
+    numbers = _in_order(layout, list(map(str, range(len(layout.copies)))), records[0].header)
+    listed = [chains[numbers.index(str(index))] for index in range(len(layout.copies))]
     paired: list[list[tuple[str, str]]] = [[] for _ in listed]
     unpaired: list[list[tuple[str, str]]] = [[] for _ in listed]
     for header, parts in dict.fromkeys(rows) if declared else rows:
-        present = [index for index, part in enumerate(parts) if _RESIDUE.search(part)]
+        present = [index for index, share in enumerate(parts) if _RESIDUE.search(share)]
         if len(present) == 1:
             unpaired[present[0]].append((header, parts[present[0]]))
         elif present:
             # The tabs between the chains' headers are spaces by now, so only headers of one word can be told apart.
             names = header.split() if len(header.split()) == len(parts) else [header] * len(parts)
-            for index, part in enumerate(parts):
-                paired[index].append((names[index], part))
+            for index, share in enumerate(parts):
+                paired[index].append((names[index], share))
     places = {chain: listed.index(chain) for chain in distinct(chains)}
     # ColabFold's form starts each block with the query, which an `Alignment` holds apart.
     alone = [_alignment(chain, unpaired[at], bool(declared)) for chain, at in places.items()]
@@ -90,21 +135,35 @@ def read_msa(path: Path, chains: tuple[str, ...]) -> Msa:
     return Msa(chains, tuple(alone), tuple(together) if len(places) > 1 else ())
 
 
-def _rows(path: Path, file: Iterable[str]) -> tuple[_Layout | None, Iterator[Record]]:
-    lines, start, layout = (line.replace("\0", "") for line in file), [], None
+def _refuse_a_second_query(records: list[Record]) -> None:
+    """A server's file that has lost its NUL bytes. Rows that are simply numbered start with 101 and 102."""
+    later = (row for row in records[2:] if row.header == "102" and row.text.isupper() and row.text.isalpha())
+    if records[0].header == "101" and (second := next(later, None)):
+        raise _RowError(f"{second.path}, line {second.line}: a second query starts here; give each a file of its own")
+
+
+def _rows(path: Path) -> tuple[_Layout | None, Iterator[Record]]:
+    lines, start, layout = (line.replace("\0", "") for line in read_lines(path, MOST_CHARACTERS)), [], None
     for line in lines:
         start.append(line)
         if match := _CHAINS_LINE.fullmatch(line.strip()):
-            lengths, copies = ([int(number[:9]) for number in group.split(",")] for group in match.groups())
+            lengths, copies = (
+                [int(number[:9]) for number in re.findall(r"\d+", text or "")] for text in match.groups()
+            )
+            copies = copies or [1] * len(lengths)
             sizes = [length * count for length, count in zip(lengths, copies, strict=False)]
             if len(lengths) != len(copies) or not all(sizes) or sum(sizes) > _MOST_RESIDUES:
-                raise UsageError(f"{path}, line {len(start)}: give each chain a length and a number of copies")
+                raise _RowError(f"{path}, line {len(start)}: give each chain a length and a number of copies")
             layout = _Layout(lengths, copies)
         elif visible(line)[:1] not in ("", "#"):
             break
-    records = fasta_records(path, itertools.chain(start, lines))
-    # A title above the first header comes as a record with a fault.
-    return layout, (record for record in records if not record.fault and not _ANNOTATIONS.fullmatch(record.name))
+    # A title above the first header comes as a record with no line of its own.
+    records = (row for row in fasta_records(path, itertools.chain(start, lines)) if row.line)
+    rows = (row for row in records if not _ANNOTATIONS.fullmatch(row.name))
+    first = list(itertools.islice(rows, 2))
+    # HH-suite puts NAME_consensus above the query NAME.
+    has_consensus = len(first) == 2 and first[0].name == f"{first[1].name}_consensus"
+    return layout, itertools.chain(first[has_consensus:], rows)
 
 
 def _chains(layout: _Layout, records: Iterable[Record]) -> list[str]:

@@ -11,9 +11,17 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 
 def safe_id(name: str) -> str:
-    unaccented = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    letters = unicodedata.normalize("NFKD", name[: 8 * MAX_ID_LENGTH])
+    unaccented = letters if letters.isascii() else "".join(map(_in_latin, letters))
     safe = re.sub(r"([^A-Za-z0-9_.-]|\.\.)+", "_", unaccented).strip("_.-")[:MAX_ID_LENGTH].rstrip("_.-")
     return f"query_{safe}".rstrip("_") if not safe or _WINDOWS_DEVICE.match(safe) else safe
+
+
+def _in_latin(letter: str) -> str:
+    """Greek letters tell proteins apart, as in TNF-α and TNF-β, so they are spelt out."""
+    if unicodedata.name(letter, "").startswith("GREEK") and letter.isalpha():
+        return unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return "" if unicodedata.combining(letter) else letter
 
 
 def distinct_ids(ids: Sequence[str]) -> Iterator[str]:

@@ -4,12 +4,13 @@ import itertools
 import math
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.fold.inputs.textfiles import file_status, open_text
+from hybrid.fold.inputs.checks import is_nucleic
+from hybrid.fold.inputs.files import file_status, text_blocks
 
 CHUNK_CHARACTERS = 4_000_000
 SHARD_BYTES = 256_000_000
@@ -18,7 +19,9 @@ MAX_SHARDS = 8
 # HMMER refuses a longer target.
 MAX_TARGET_LENGTH = 100_000
 
-_NOT_RESIDUES = str.maketrans("", "", " \t\n\xa0\ufeff\x1a\0-.*")
+_KEPT_OF_A_RECORD = 5 * MAX_TARGET_LENGTH
+_MOST_NAMED = 3
+_NOT_RESIDUES = str.maketrans("", "", " \t\n\xa0\x1a\0-.*")
 _COMMENT = re.compile(r"^[#;].*", re.MULTILINE)
 
 
@@ -40,15 +43,26 @@ def plan_shards(paths: Iterable[Path]) -> list[Shard]:
             continue
         if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path} is not a regular file; give --db once for each FASTA file")
-        if not next(read_chunks(Shard(path), characters=2 * MAX_TARGET_LENGTH), None):
-            raise UsageError(f"{path} holds no sequence; --db takes a FASTA file of proteins")
+        skipped: list[str] = []
+        sample = [residues for _, residues in next(read_chunks(Shard(path), skipped.append, 2 * MAX_TARGET_LENGTH))]
+        if not sample:
+            cause = f" ({skipped[0]})" if skipped else ""
+            raise UsageError(f"{path} holds no sequence{cause}; --db takes a FASTA file of proteins")
+        if 2 * sum(is_nucleic(residues.upper()) for residues in sample) > len(sample):
+            raise UsageError(f"{path} holds DNA or RNA; --db takes a FASTA file of proteins")
         count = min(MAX_SHARDS, math.ceil(status.st_size / SHARD_BYTES))
         shards += [Shard(path.resolve(), index, count) for index in range(count)]
     return shards
 
 
-def read_chunks(shard: Shard, characters: int = CHUNK_CHARACTERS) -> Iterator[list[tuple[str, str]]]:
-    """The shard's records as (header, residues), about `characters` of text at a time, without gaps and stops."""
+def read_chunks(
+    shard: Shard, warn: Callable[[str], None], characters: int = CHUNK_CHARACTERS
+) -> Iterator[list[tuple[str, str]]]:
+    """The shard's records as (header, residues), about `characters` of text at a time, without gaps and stops.
+
+    A record that is no protein is left out, and `warn` hears of the first few.
+    """
+    skipped = 0
     for line, text in itertools.islice(_cut_at_records(shard.path, characters), shard.index, None, shard.count):
         preamble, *records = f"\n{text}".split("\n>")
         if _COMMENT.sub("", preamble).strip():
@@ -59,37 +73,35 @@ def read_chunks(shard: Shard, characters: int = CHUNK_CHARACTERS) -> Iterator[li
             header, _, body = record.partition("\n")
             residues = body.translate(_NOT_RESIDUES)
             if not (residues.isascii() and residues.isalpha()):
-                residues = _checked(body, shard.path, line + 1)
-            if len(residues) > MAX_TARGET_LENGTH:
-                raise _too_long(shard.path, line)
-            if residues:
+                residues = _COMMENT.sub("", body).translate(_NOT_RESIDUES)
+            is_clean = residues.isascii() and residues.isalpha() and len(residues) <= MAX_TARGET_LENGTH
+            if is_clean:
                 chunk.append((header, residues))
+            elif residues and (skipped := skipped + 1) <= _MOST_NAMED:
+                warn(f"{shard.path}, line {line}: {_fault(residues)}, so this record is left out of the search")
+            elif residues and skipped == _MOST_NAMED + 1:
+                warn(f"{shard.path}: more records are left out of the search")
             line += record.count("\n") + 1
         yield chunk
 
 
 def _cut_at_records(path: Path, characters: int) -> Iterator[tuple[int, str]]:
-    """Runs of whole records, each with the number of its first line."""
-    line, held = 1, ""
-    with open_text(path) as file:
-        while more := file.read(characters):
-            # Joining files with `cat` leaves their byte order marks in front of headers.
-            held += more.replace("\ufeff", "")
-            if end := held.rfind("\n>") + 1:
+    """Runs of whole records, each with the number of its first line. Of a huge record only the start is kept."""
+    line, held, dropped_lines = 1, "", 0
+    for block in text_blocks(path):
+        for start in range(0, len(block), characters):
+            held += block[start : start + characters]
+            if len(held) < characters:
+                continue
+            if end := (held.find("\n>") if dropped_lines else held.rfind("\n>")) + 1:
                 yield line, held[:end]
-                line, held = line + held.count("\n", 0, end), held[end:]
-            elif len(held) > 10 * MAX_TARGET_LENGTH:
-                raise _too_long(path, line)
+                line, held, dropped_lines = line + held.count("\n", 0, end) + dropped_lines, held[end:], 0
+            elif len(held) > 2 * _KEPT_OF_A_RECORD:
+                dropped_lines += held.count("\n", _KEPT_OF_A_RECORD, -1)
+                held = held[:_KEPT_OF_A_RECORD] + held[-1]
     yield line, held
 
 
-def _checked(body: str, path: Path, first_line: int) -> str:
-    lines = [text.translate(_NOT_RESIDUES) for text in _COMMENT.sub("", body).split("\n")]
-    for line, text in enumerate(lines, start=first_line):
-        if stray := re.search("[^A-Za-z]", text):
-            raise UsageError(f"{path}, line {line}: {stray[0]!a} is not an amino acid")
-    return "".join(lines)
-
-
-def _too_long(path: Path, line: int) -> UsageError:
-    return UsageError(f"{path}, line {line}: not a FASTA record of at most {MAX_TARGET_LENGTH:,} residues")
+def _fault(residues: str) -> str:
+    stray = re.search("[^A-Za-z]", residues)
+    return f"{stray[0]!a} is not an amino acid" if stray else f"it has over {MAX_TARGET_LENGTH:,} residues"

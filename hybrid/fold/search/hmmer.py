@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pyhmmer import easel, plan7
 
-from hybrid.fold.inputs.textfiles import clean_header
+from hybrid.fold.inputs.files import clean_header
 from hybrid.fold.search.hits import MAX_E_VALUE, Domain, Hit, ShardHits, merge
 
 

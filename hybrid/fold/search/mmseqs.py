@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hybrid.errors import HybridError, UsageError
-from hybrid.fold.inputs.textfiles import clean_header
+from hybrid.fold.inputs.files import clean_header
 from hybrid.fold.search.hits import MAX_E_VALUE, MAX_HITS, Domain, Hit, ShardHits, merge
 
 # Each start of the program builds a table of all k-mers, so it gets this many chunks at a time.

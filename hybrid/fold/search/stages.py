@@ -62,14 +62,19 @@ class Search:
     """The databases that come with the stage, by their paths on the driver."""
 
     def setup(self, context: Context) -> None:
-        self.threads = context.threads
+        self.threads, self.warn = context.threads, context.warn
         self.copies = {path: one.path() for path, one in self.carried.items()}
 
     def __call__(self, lookups: list[Lookup]) -> list[ShardHits] | list[Failed]:
         """A batch is keyed by shard, so one reading of the file serves all of it."""
         shard = lookups[0].shard
         here = self.copies.get(shard.path, shard.path)
-        queries, chunks = [lookup.sequence for lookup in lookups], read_chunks(replace(shard, path=here))
+
+        def as_given(message: str) -> str:
+            return message.replace(str(here), str(as_sent(shard.path)))
+
+        queries = [lookup.sequence for lookup in lookups]
+        chunks = read_chunks(replace(shard, path=here), lambda message: self.warn(as_given(message)))
         try:
             if self.program == "mmseqs2":
                 return mmseqs.search(queries, chunks, self.threads)
@@ -77,7 +82,7 @@ class Search:
 
             return hmmer.search(queries, chunks)
         except UsageError as error:
-            return [Failed(str(error).replace(str(here), str(as_sent(shard.path))))] * len(lookups)
+            return [Failed(as_given(str(error)))] * len(lookups)
 
 
 class Align:

@@ -36,7 +36,9 @@ class Blueprint:
     needs: tuple[Need, ...]
 
     @classmethod
-    def of(cls, graph: Graph, spec: StageSpec, surroundings: Surroundings, place: Placement, seed: int) -> "Blueprint":
+    def of(
+        cls, graph: Graph, spec: StageSpec, surroundings: Surroundings, place: Placement, seed: int, is_cluster: bool
+    ) -> "Blueprint":
         role = Role(
             stage=spec.stage,
             is_source=spec.source,
@@ -47,8 +49,9 @@ class Blueprint:
             outputs=Router.after(graph, spec.name),
             whole=Router.into_join(graph, spec.name),
         )
+        needs = tuple(Need.of(what, is_cluster) for what in spec.needs)
         try:
-            return cls(pack(role, together=True), surroundings, place, seed, tuple(map(Need.of, spec.needs)))
+            return cls(pack(role, together=True), surroundings, place, seed, needs)
         except PackingError as error:
             raise UsageError(
                 f'stage "{spec.name}" cannot be copied to a worker ({error.__cause__}): make such things in setup()'

@@ -22,8 +22,11 @@ _YIELDING = 10
 class Crew:
     def __init__(self, mailbox: Mailbox, graph: Graph, plan: Plan, seed: int, session: Session | None) -> None:
         surroundings = Surroundings.here(with_sources=session is not None and not session.is_private)
+        self.sent = [name for files in surroundings.sources.values() for name in files]
+        """The user's own files that go to the cluster's nodes."""
         self._blueprints = {
-            spec.name: Blueprint.of(graph, spec, surroundings, plan.stages[spec.name], seed) for spec in graph.stages
+            spec.name: Blueprint.of(graph, spec, surroundings, plan.stages[spec.name], seed, plan.is_cluster)
+            for spec in graph.stages
         }
         # A local stage that owns its core keeps it, even while Ray boots.
         nice = _YIELDING if any(spec.local and spec.weight is None for spec in graph.stages) else 0

@@ -37,6 +37,7 @@ from hybrid.pipelines.scheduler.messages import (
 )
 from hybrid.pipelines.trace import Trace
 from hybrid.runs.config import RunConfig
+from hybrid.runs.wording import visible
 
 # A signal may land on one of Ray's threads, and Python handles it only when this one next wakes.
 _LONGEST_SLEEP = 0.1
@@ -104,6 +105,8 @@ class _Loop:
         self.cut_short = False
         self.trace = Trace(recorder.log, recorder.now)
         self._crew = Crew(self._mailbox, graph, plan, seed, session)
+        if self._crew.sent:
+            recorder.note(f"sending to the cluster: {visible(', '.join(self._crew.sent))}")
         if self._crew.ray:
             self._crew.ray.when_connected = lambda: recorder.log("joined")
 

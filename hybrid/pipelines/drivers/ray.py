@@ -14,15 +14,16 @@ from hybrid.cluster.frameworks import worker_environment
 from hybrid.cluster.machine import Machine
 from hybrid.cluster.needs import Need, check_nodes
 from hybrid.cluster.session import Session
+from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.drivers.actor import Replica, Slot, parcels_for_stages
 from hybrid.pipelines.drivers.blueprint import Blueprint
-from hybrid.pipelines.drivers.host import Report
+from hybrid.pipelines.drivers.host import Report, fault_of
 from hybrid.pipelines.drivers.packing import Packed
 from hybrid.pipelines.drivers.spread import Seat, Spread
 from hybrid.pipelines.drivers.workers import Mailbox, PayloadLostError, with_payloads
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.placement import Plan
-from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, Ready, ReplicaId
+from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, Ready, ReplicaId, SetupFailed
 
 # Ray would copy a larger argument into the store again for each call that takes it.
 _PUT_BYTES = 100_000
@@ -66,11 +67,12 @@ class RayWorkers:
         self._rendezvous: dict[str, Any] = {}
         self.when_connected: Callable[[], None] = lambda: None
         self._booting = False
+        self._failure: Fault | None = None
         self._ray: Any = None
 
     @property
     def booting(self) -> bool:
-        return self._booting and not self._ray
+        return self._booting and not (self._ray or self._failure)
 
     def launch(self, replica: ReplicaId, blueprint: Blueprint, state: bytes | None) -> None:
         if self._ray:
@@ -79,8 +81,23 @@ class RayWorkers:
         self._waiting[replica] = functools.partial(self._create, replica, blueprint, state)
         if not self._booting:
             self._booting = True
-            self._session.boot(self._nice)
-            threading.Thread(target=self._connect, daemon=True).start()
+            try:
+                self._session.boot(self._nice)
+            except OSError as error:
+                self._give_up(HybridError(f"Ray did not start: {error}"))
+            else:
+                threading.Thread(target=self._connect, daemon=True).start()
+        elif self._failure:
+            self._mailbox.put(Report(SetupFailed(replica, self._failure)))
+
+    def _give_up(self, error: BaseException) -> None:
+        """Ray's stages cannot start. If all are optional, the local ones may still find the answer."""
+        if isinstance(error, UsageError) or not all(spec.optional or spec.local for spec in self._graph.stages):
+            raise error
+        fault = fault_of(error)
+        self._failure = fault._replace(message=fault.message.partition("\n")[0].rstrip(":"))
+        for replica in self._waiting:
+            self._mailbox.put(Report(SetupFailed(replica, self._failure)))
 
     def _connect(self) -> None:
         outcome: Future[None] = Future()
@@ -96,7 +113,7 @@ class RayWorkers:
     def _check_needs(self) -> None:
         needs = {
             node: [
-                Need.of(what)
+                Need.of(what, self._plan.is_cluster)
                 for spec in self._graph.stages
                 if not spec.local and (node.gpus if self._plan.stages[spec.name].gpus else node.cpus)
                 for what in spec.needs
@@ -106,7 +123,9 @@ class RayWorkers:
         check_nodes(needs)
 
     def _connected(self, outcome: "Future[None]") -> None:
-        outcome.result()
+        if error := outcome.exception():
+            self._give_up(error)
+            return
         import ray
 
         self._ray = ray

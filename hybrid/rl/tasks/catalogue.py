@@ -45,6 +45,13 @@ class TaskSource:
     robot: Path | None
     carried: Carried | None = None
 
+    @property
+    def tuned_as(self) -> str:
+        """The task whose presets it gets: itself, or the built-in one that it derives from."""
+        names = {f"hybrid.rl.tasks.{place}": name for name, place in _BUILT_IN.items()}
+        bases = (f"{base.__module__}.{base.__name__}" for base in getattr(self.factory, "__mro__", ()))
+        return next((names[base] for base in bases if base in names), self.name)
+
     def open(self, count: int, rng: np.random.Generator) -> Task:
         return self.factory(TaskSetup(count, rng, self.backend, self.carried.path() if self.carried else self.robot))
 
@@ -142,8 +149,8 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     if task.episode_steps < 1:
         raise UsageError(f"{source.name}: episode_steps must be at least 1")
     task.reset(np.arange(count))
-    obs_size = check("observe()", task.observe(), 2)
-    if not np.isfinite(task.observe()).all():
+    obs_size = check("observe()", first := task.observe(), 2)
+    if not np.isfinite(first).all():
         raise UsageError(f"{source.name}: observe() is not finite after a reset")
     privileged = task.privileged()
     extra = 0 if privileged is None else check("privileged()", privileged, 2)
@@ -151,6 +158,8 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     if not isinstance(outcome, tuple) or len(outcome) != 2:
         raise UsageError(f"{source.name}: step() must return two arrays, reward and terminated")
     check("the reward", outcome[0], 1)
+    if not np.isfinite(outcome[0]).any():
+        raise UsageError(f"{source.name}: the reward is {outcome[0][0]} at the first step, and must be a finite number")
     check("terminated", outcome[1], 1)
     if outcome[1].dtype != bool:
         raise UsageError(f"{source.name}: terminated must be an array of bool, not {outcome[1].dtype}")

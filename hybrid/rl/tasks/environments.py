@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
+from hybrid.rl.tasks.observer import Observer
 from hybrid.rl.tasks.task import Task
+
+# A task that breaks this often teaches nothing, or teaches how to break it.
+_MOST_BROKEN, _LEAST_STEPS_JUDGED = 0.1, 50
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,10 @@ class Environments:
         """
         self.task = task
         task.reset(np.arange(task.count))
-        self.obs_size = task.observe().shape[1]
-        self.obs = self._observe()
-        self.diverged = 0
+        self._observer = Observer(task)
+        self.obs = self._observer.observe()
+        self.obs_size = self._observer.obs_size
+        self.diverged = self._steps = 0
         is_short = (np.arange(task.count) % 4 > 0) & (0 < short < task.episode_steps)
         self._usual_limit = np.where(is_short, short, task.episode_steps)
         self._limit = self._usual_limit.copy()
@@ -49,12 +55,18 @@ class Environments:
     def step(self, action: Array) -> Step:
         # Copies, because a task may fill the same arrays again at its next step.
         reward, terminated = map(np.array, self.task.step(action))
-        obs = self._observe()
-        broken = self.task.diverged() | ~np.isfinite(obs.sum(axis=1) + reward)
+        diverged = self.task.diverged()
+        is_cut = (self._length + 1 >= self._limit) | self.task.timed_out()
+        # An episode that ends is observed again once it is reset, and the others must not notice.
+        is_peek = self._observer.remembers and bool((terminated | is_cut | diverged | ~np.isfinite(reward)).any())
+        obs = self._observer.peek() if is_peek else self._observer.observe()
+        broken = diverged | ~np.isfinite(obs.sum(axis=1) + reward)
+        self._steps += len(reward)
         measures = self.task.measures()
         if broken.any():
             # Nothing that came out of a blow-up may reach the learner.
             self.diverged += int(broken.sum())
+            self._refuse_if_always_broken(diverged, obs)
             reward, terminated = np.where(broken, 0.0, reward), terminated | broken
             obs[broken] = self.obs[broken]
             measures = {name: np.where(broken, 0.0, values) for name, values in measures.items()}
@@ -62,13 +74,14 @@ class Environments:
         self._return += reward
         for name, values in measures.items():
             self._sums[name] += values
-        truncated = ((self._length >= self._limit) | self.task.timed_out()) & ~terminated
+        truncated = is_cut & ~terminated
         ended = np.flatnonzero(terminated | truncated)
         final_obs = obs[ended]
         if len(ended):
-            self._close_episodes(ended, terminated)
+            self._close_episodes(ended, terminated, broken)
             self.task.reset(ended)
-            obs[ended] = self._observe()[ended]
+            fresh = slice(None) if is_peek else ended
+            obs[fresh] = self._observer.observe()[fresh]
         self.obs = obs
         return Step(reward, terminated, truncated, final_obs)
 
@@ -78,11 +91,15 @@ class Environments:
         self._episodes.clear()
         return episodes
 
-    def _observe(self) -> Array:
-        obs, privileged = self.task.observe(), self.task.privileged()
-        return np.concatenate([obs] if privileged is None else [obs, privileged], axis=1, dtype=np.float32)
+    def _refuse_if_always_broken(self, diverged: Array, obs: Array) -> None:
+        if self._steps >= _LEAST_STEPS_JUDGED * self.task.count and self.diverged > _MOST_BROKEN * self._steps:
+            cause = "the reward is not finite" if np.isfinite(obs).all() else "an observation is not finite"
+            raise UsageError(
+                f"{type(self.task).__name__}: {'the simulation blows up' if diverged.any() else cause} "
+                f"at {self.diverged / self._steps:.0%} of its steps"
+            )
 
-    def _close_episodes(self, ended: Array, terminated: Array) -> None:
+    def _close_episodes(self, ended: Array, terminated: Array, broken: Array) -> None:
         # An episode that staggering cut short says nothing about the return.
         whole = ended[(self._length[ended] < self._limit[ended]) | (self._limit[ended] == self.task.episode_steps)]
         whole = whole[self._usual_limit[whole] == self.task.episode_steps]
@@ -91,6 +108,7 @@ class Environments:
             "env": whole,
             "episode_return": self._return[whole],
             "episode_length": length,
+            "diverged": broken[whole],
             "survival": ~terminated[whole],
             **{name: sums[whole] / length for name, sums in self._sums.items()},
         }

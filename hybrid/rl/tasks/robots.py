@@ -7,6 +7,7 @@ import mujoco
 
 from hybrid.errors import UsageError
 from hybrid.rl.physics.mjcf import read_model
+from hybrid.rl.tasks.ground import is_fixed
 from hybrid.rl.tasks.walk import Walk
 
 
@@ -22,7 +23,7 @@ class QuadrupedWalk(Walk):
 
     def model(self) -> mujoco.MjSpec:
         path = self.robot_file or self.default_robot()
-        spec = _on_flat_ground(path, self.keyframe, timestep=0.01)
+        spec = _on_the_ground(path, self.keyframe, timestep=0.01)
         for name in self.feet:
             foot = spec.geom(name)
             if foot is None:
@@ -31,9 +32,12 @@ class QuadrupedWalk(Walk):
                 foot.parent.add_site(name=name, pos=foot.pos, group=5)
             self.sole = float(foot.size[0])
         for actuator in spec.actuators:
-            if actuator.biastype == mujoco.mjtBias.mjBIAS_NONE:
-                # A torque motor's control limits are its torque limits.
-                actuator.forcerange = actuator.ctrlrange
+            if actuator.biastype == mujoco.mjtBias.mjBIAS_NONE and actuator.ctrlrange.any():
+                # A torque motor's control limits are torque limits too.
+                low, high = sorted(actuator.gainprm[0] * actuator.ctrlrange)
+                least, most = actuator.forcerange if actuator.forcerange.any() else (low, high)
+                actuator.forcerange = max(low, least), min(high, most)
+            _remove_gear(actuator)
             actuator.set_to_position(kp=35.0, kv=0.5)
             actuator.ctrlrange = (0.0, 0.0)
             actuator.ctrllimited = mujoco.mjtLimited.mjLIMITED_FALSE
@@ -63,11 +67,25 @@ class G1Walk(Walk):
 
     def model(self) -> mujoco.MjSpec:
         path = self.robot_file or self.default_robot()
-        spec = _on_flat_ground(path, self.keyframe, timestep=0.005)
+        spec = _on_the_ground(path, self.keyframe, timestep=0.005)
         for name in self.feet:
             if spec.site(name) is None:
                 raise UsageError(f'{path}: no site is named "{name}"; g1-walk needs Menagerie\'s scene_mjx.xml')
+        for actuator in spec.actuators:
+            if actuator.biastype != mujoco.mjtBias.mjBIAS_AFFINE or actuator.gainprm[0] != -actuator.biasprm[1]:
+                raise UsageError(f'{path}: the actuator "{actuator.name}" must be a <position> servo')
+            _remove_gear(actuator)
         return spec
+
+
+def _remove_gear(actuator: mujoco.MjsActuator) -> None:
+    """Put an actuator's gains and limits in the joint's own units, which are those of actions and of `policy.json`."""
+    gear = actuator.gear[0]
+    actuator.forcerange, actuator.ctrlrange = sorted(actuator.forcerange * gear), sorted(actuator.ctrlrange / gear)
+    actuator.gainprm[0] *= gear**2
+    # A positive last term is a damping ratio, which has no units.
+    actuator.biasprm[1:3] *= gear**2, gear**2 if actuator.biasprm[2] < 0 else 1
+    actuator.gear[0] = 1
 
 
 def _from_menagerie(robot: str, scene: str) -> Path:
@@ -79,8 +97,8 @@ def _from_menagerie(robot: str, scene: str) -> Path:
         raise UsageError(f"could not download {robot} ({error}); give its MJCF file with --robot FILE") from error
 
 
-def _on_flat_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec:
-    """The robot on a plane, with contacts that are cheap to simulate: a pyramidal cone, and no rolling friction."""
+def _on_the_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec:
+    """On its file's ground or a plane, with cheap contacts: a pyramidal cone, and no rolling friction."""
     spec = read_model(path)
     if not spec.joints or spec.joints[0].type != mujoco.mjtJoint.mjJNT_FREE:
         raise UsageError(f"{path}: the first joint must be the robot's <freejoint>")
@@ -95,17 +113,23 @@ def _on_flat_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec
     for sensor in list(spec.sensors):
         spec.delete(sensor)
 
-    plane = mujoco.mjtGeom.mjGEOM_PLANE
-    floor = next((geom for geom in spec.worldbody.geoms if geom.type == plane), None)
-    floor = floor or spec.worldbody.add_geom(type=plane, size=(0, 0, 0.05))
+    paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
+    ground = [
+        geom
+        for geom in spec.geoms
+        if is_fixed(geom.parent)
+        and (geom.contype or geom.conaffinity or geom.name in paired or geom.type == mujoco.mjtGeom.mjGEOM_PLANE)
+    ]
+    ground = ground or [spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 0.05))]
     # Explicit pairs carry a friction of their own, which randomisation would miss. Those within the robot stay.
-    paired = set()
+    touching = set()
     for pair in list(spec.pairs):
-        if floor.name in (pair.geomname1, pair.geomname2):
-            paired |= {pair.geomname1, pair.geomname2}
+        if {geom.name for geom in ground} & {pair.geomname1, pair.geomname2}:
+            touching |= {pair.geomname1, pair.geomname2}
             spec.delete(pair)
     for geom in spec.geoms:
-        if geom.contype or geom.conaffinity or geom.name in paired:
+        if geom.contype or geom.conaffinity or geom.name in touching:
             geom.contype, geom.conaffinity, geom.condim, geom.margin = 1, 0, 3, 0.0
-    floor.contype, floor.conaffinity, floor.condim = 0, 1, 3
+    for geom in ground:
+        geom.contype, geom.conaffinity, geom.condim = 0, 1, 3
     return spec

@@ -1,4 +1,4 @@
-"""Walking on flat ground at a commanded velocity. The robots are in `robots.py`."""
+"""Walking at a commanded velocity. The robots are in `robots.py`."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import mujoco
 import numpy as np
 
+from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
 from hybrid.rl.physics.rotations import rotation_matrices
+from hybrid.rl.tasks.ground import Ground
 from hybrid.rl.tasks.task import ActionSpace, MujocoTask, TaskSetup
 
 ACTION_SCALE = 0.25
@@ -71,6 +73,8 @@ class Walk(MujocoTask):
         self._home = model.key(self.keyframe).qpos.copy()
         self._ctrl = np.tile(self._home[model.jnt_qposadr[self._all_joints]], (self.count, 1))
         self._sites = [model.site(name).id for name in self.feet]
+        self._ground = Ground(model)
+        self._stand_on_the_ground()
         self._offsets = np.array(list(self.feet.values()))
         limit, ones = np.full(len(joints), _ACTION_LIMIT, np.float32), np.ones(len(joints), np.float32)
         self.actions = ActionSpace(-limit, limit, centre=0 * ones, scale=ones)
@@ -86,6 +90,15 @@ class Walk(MujocoTask):
         self._last_action = np.zeros((self.count, len(joints)))
         self._dynamics = np.ones((self.count, 3))
         self._sense()
+
+    def _stand_on_the_ground(self) -> None:
+        """A keyframe is usually made for a floor at 0. On any other ground, the lowest foot is put down on it."""
+        data = mujoco.MjData(self.sim.model)
+        data.qpos = self._home
+        mujoco.mj_kinematics(self.sim.model, data)
+        feet = data.site_xpos[self._sites]
+        if (ground := self._ground(feet)).any():
+            self._home[2] -= (feet[:, 2] - self.sole - ground).min()
 
     @abstractmethod
     def model(self) -> mujoco.MjSpec:
@@ -115,11 +128,17 @@ class Walk(MujocoTask):
         self._sense()
         self._velocity_error = np.linalg.norm(self.command[:, :2] - self._velocity[:, :2], axis=1)
         self._turn_error = np.abs(self.command[:, 2] - self._spin[:, 2])
-        reward = sum(self.weights[name] * term for name, term in self._terms(action).items())
+        terms = self._terms(action)
+        # A subclass with a `step` of its own may have weights of its own.
+        if self.weights.keys() != terms.keys() and (type(self).step is Walk.step or terms.keys() - self.weights.keys()):
+            wrong = sorted(self.weights.keys() - terms.keys() or terms.keys() - self.weights.keys())[0]
+            fault = "lacks" if wrong in terms else "has the unknown"
+            raise UsageError(f'{type(self).__name__}.weights {fault} "{wrong}"; the terms are {", ".join(terms)}')
+        reward = sum(self.weights[name] * term for name, term in terms.items())
         self._last_action[:] = action
         if len(changed := self._every(_COMMAND_EVERY)):
             self.command[changed] = self.rng.uniform(*self.commands, (len(changed), 3))
-        fallen = (self._gravity[:, 2] > -np.cos(_MAX_TILT)) | (self.sim.qpos[:, 2] < 0.5 * self.height)
+        fallen = (self._gravity[:, 2] > -np.cos(_MAX_TILT)) | (self._height < 0.5 * self.height)
         # Were a step able to cost more than it pays, falling over would be the best policy.
         return np.maximum(reward, 0.0) * self.dt, fallen
 
@@ -134,7 +153,7 @@ class Walk(MujocoTask):
             "bounce": np.square(self._velocity[:, 2]),
             "wobble": np.square(self._spin[:, :2]).sum(axis=1),
             "tilt": np.square(self._gravity[:, :2]).sum(axis=1),
-            "height": np.square(self.sim.qpos[:, 2] - self.height),
+            "height": np.square(self._height - self.height),
             "action_rate": np.square(action - self._last_action).sum(axis=1),
             "pose": np.abs(self._pose).sum(axis=1),
             "contact": ((self._foot_height < 0.01) != swinging).mean(axis=1),
@@ -152,7 +171,8 @@ class Walk(MujocoTask):
         self._velocity = np.einsum("nij,ni->nj", rotation, qvel[:, :3])
         self._spin = qvel[:, 3:6]
         self._pose = qpos[:, self._qpos_index] - self._home[self._qpos_index]
-        self._foot_height = self.sim.fields["site_xpos"][:, self._sites, 2] - self.sole
+        feet = self.sim.fields["site_xpos"][:, self._sites]
+        self._height, self._foot_height = qpos[:, 2] - self._ground(qpos), feet[..., 2] - self.sole - self._ground(feet)
 
     def _observations(self) -> dict[str, Array]:
         angle = 2 * np.pi * self._phase
@@ -172,7 +192,7 @@ class Walk(MujocoTask):
         return obs
 
     def privileged(self) -> Array:
-        return np.concatenate([self._velocity, self.sim.qpos[:, 2:3], self._foot_height, self._dynamics], axis=1)
+        return np.concatenate([self._velocity, self._height[:, None], self._foot_height, self._dynamics], axis=1)
 
     def measures(self) -> dict[str, Array]:
         return {"velocity_error": self._velocity_error, "turn_error": self._turn_error}

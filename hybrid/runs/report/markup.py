@@ -1,10 +1,11 @@
 """HTML in which text is escaped unless it says that it is markup."""
 
 import functools
-import html
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from markupsafe import escape
 
 from hybrid.runs.wording import number, visible
 
@@ -30,7 +31,7 @@ def _markup(part: Any) -> str:
         return part
     if isinstance(part, list | tuple):
         return join(part)
-    return "" if part is None else html.escape(visible(str(part)))
+    return "" if part is None else str(escape(visible(str(part))))
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
