@@ -10,12 +10,12 @@ COLABFOLD := .venv/colabfold
 ENDS := .venv/ends
 ENDS_PYTHON ?= python3.12
 
-.PHONY: demo test test-all test-ends lint bench data $(BENCHMARKS:%=bench-%)
+.PHONY: demo format test test-long test-all test-ends lint bench data $(BENCHMARKS:%=bench-%)
 # Timed runs must have the machine to themselves.
 .NOTPARALLEL:
 
 demo: .venv/all.installed
-	extra=$$($(BIN)/python -m hybrid.cluster.gpus) && { test -z "$$extra" || $(MAKE) .venv/$$extra.installed; }
+	extra=$$($(BIN)/python -m hybrid.accelerators.gpus) && { test -z "$$extra" || $(MAKE) .venv/$$extra.installed; }
 	rm -rf $(DEMO)
 	$(BIN)/hybrid run sat examples/random-3sat.cnf --lanes gradient,guided --timeout 60 --exit-zero --out $(DEMO)/sat
 	$(BIN)/hybrid run rl InvertedPendulum-v5 --out $(DEMO)/rl
@@ -23,14 +23,20 @@ demo: .venv/all.installed
 	$(BIN)/hybrid run fold examples/fold/proteins.fasta --db examples/fold/synthetic_database.fasta --out $(DEMO)/fold
 	$(BIN)/hybrid run examples/primes.py:primes --out $(DEMO)/primes
 
-test: .venv/xla-cuda.installed
+test: .venv/dev.installed
 	$(BIN)/pytest
 
-test-all: .venv/xla-cuda.installed
-	$(BIN)/pytest -m ""
+test-long: .venv/xla-cuda.installed .venv/ray-oldest.installed
+	$(BIN)/pytest -m long
+
+test-all: test test-long
 
 test-ends: $(ENDS).installed
-	$(ENDS)/bin/pytest tests/fold tests/rl tests/sat tests/stored tests/gpu
+	$(ENDS)/bin/pytest -m "" tests/fold tests/rl tests/sat tests/stored tests/gpu
+
+format: .venv/dev.installed
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -71,6 +77,12 @@ data:
 	test "$$(uname -s)" != Linux || { jaxlib=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 		$(BIN)/python -m pip install --quiet --no-deps --target .venv/xla-cuda jax-cuda13-pjrt==$$jaxlib \
 		jax-cuda13-plugin==$$jaxlib nvidia-cuda-nvcc==13.5.37 nvidia-nvvm==13.5.79 nvidia-cuda-runtime==13.5.76; }
+	touch $@
+
+# The oldest Ray that pyproject.toml allows goes where only its test finds it.
+.venv/ray-oldest.installed: .venv/dev.installed
+	rm -rf .venv/ray-oldest
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/ray-oldest ray==2.58.0
 	touch $@
 
 $(ENDS).installed: pyproject.toml | $(BIN)/python

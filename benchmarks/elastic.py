@@ -12,7 +12,7 @@ import time
 
 from timed import Timed
 
-from hybrid.cluster.private import private_ray
+from hybrid.cluster.local_ray import private_ray
 from hybrid.pipelines import Pipeline
 
 CORES = 13

@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from hybrid.cluster.private import private_ray
+from hybrid.cluster.local_ray import private_ray
 from hybrid.pipelines import Context, Pipeline
 
 PRODUCERS = 2

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hybrid.cluster.private import private_ray
+from hybrid.cluster.local_ray import private_ray
 from tests.cluster.nodes import Nodes
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybrid.accelerators.environment import prepare_jax
+from hybrid.accelerators.selfcheck import memory_of, relative_error
 from hybrid.bench.measures import Busy, Kernel, Setup, Timing, busy, compiled, seconds_per_call
-from hybrid.cluster.frameworks import prepare_jax
-from hybrid.cluster.kernels import memory_of, relative_error
 from hybrid.errors import HybridError
 from hybrid.fold import predict
 from hybrid.fold.alphafold import random_parameters
@@ -31,7 +31,7 @@ _TOLERANCES = {True: 0.1, False: 0.005}
 
 
 def _sizes(setup: Setup) -> tuple[int, int, int | None, Settings]:
-    """Residues, homologs, and blocks if not all."""
+    """The number of residues, of homologs and of Evoformer blocks (None for all), and the settings."""
     return (256, 2000, None, MONOMER) if setup.on_gpu else (64, 100, 4, replace(MONOMER, clusters=32, extra=64))
 
 
@@ -82,7 +82,7 @@ def _alphafold(setup: Setup) -> Kernel:
 
 
 def _stack(setup: Setup) -> tuple[int, int, str]:
-    """Residues and proteins."""
+    """The number of residues, the number of proteins in a batch, and a note for the report."""
     prepare_jax(setup.device)
     return (128, stack_size(128), "") if setup.on_gpu else (64, 4, "a CPU runs the plain path")
 

@@ -51,7 +51,7 @@ class Kernel:
 class Busy:
     case: str
     share: float
-    """Of the time from the end of the accelerator stage's first call to the end of its last, spent in a call."""
+    """The share of time that the accelerator stage spent in calls, from the end of its first to that of its last."""
     utilisation: float | None
     """The GPU's own figure over that time, from 0 to 1, where NVML gives one."""
 

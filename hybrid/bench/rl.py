@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from hybrid.accelerators.selfcheck import relative_error
 from hybrid.bench.measures import Busy, Kernel, Setup, Timing, busy
-from hybrid.cluster.kernels import relative_error
 from hybrid.cluster.machine import local_machine
 from hybrid.rl import ActionSpace, RLConfig, train
-from hybrid.rl.job import collecting_cores
+from hybrid.rl.experiment import collecting_cores
 from hybrid.rl.learning import graphs
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.devices import choose_device

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import numpy as np
 
+from hybrid.accelerators.environment import prepare_jax
+from hybrid.accelerators.selfcheck import memory_of
 from hybrid.bench.measures import Busy, Kernel, Setup, Timing, busy, compiled, seconds_per_call
-from hybrid.cluster.frameworks import prepare_jax
-from hybrid.cluster.kernels import memory_of
 from hybrid.sat import selfcheck, solve
 from hybrid.sat.config import Objective
 from hybrid.sat.descent import descend

@@ -1,4 +1,4 @@
-"""One section in a process of its own, so that a crash ends no other, and no framework holds another's memory."""
+"""One section in a process of its own, so that neither its crash nor its memory affects another section."""
 
 import dataclasses
 import importlib
@@ -11,16 +11,16 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from hybrid.accelerators.environment import worker_environment
+from hybrid.accelerators.selfcheck import cause_of
 from hybrid.bench.measures import Setup
-from hybrid.cluster.frameworks import worker_environment
-from hybrid.cluster.kernels import cause_of
-from hybrid.cluster.lifetime import die_with_parent, python_command
+from hybrid.cluster.processes import die_with_parent, python_command
 
 
 def run_section(pipeline: str, name: str, setup: Setup, log: Path, timeout: float) -> dict[str, Any]:
     """The fields of a `Kernel` or a `Busy`, or `failure`; and `seconds`."""
     answer, start = setup.folder / f"{pipeline}-{name}.json", time.monotonic()
-    # With caches of its own, what is compiled is really compiled.
+    # Fresh caches, so that compile times are not those of cache hits.
     caches = ("HYBRID_CACHE", "JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     environment = os.environ | {variable: str(setup.folder / variable) for variable in caches}
     if not setup.on_gpu and name != "pipeline":
@@ -42,7 +42,7 @@ def main() -> None:
     try:
         section = importlib.import_module(f"hybrid.bench.{pipeline}").SECTIONS[name]
         found = dataclasses.asdict(section(Setup(on_gpu, executor, Path(answer).parent)))
-    except Exception as error:  # noqa: BLE001 - It is the result.
+    except Exception as error:  # noqa: BLE001 - The error is reported as the section's result.
         traceback.print_exc()
         found = {"failure": cause_of(error)}
     Path(answer).write_text(json.dumps(found))

@@ -12,17 +12,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hybrid.accelerators.gpus import Framework, describe_gpus
 from hybrid.bench.config import PIPELINES, BenchConfig
 from hybrid.bench.measures import Setup
 from hybrid.bench.section import run_section
-from hybrid.cluster.frameworks import require_extra
-from hybrid.cluster.gpus import Framework, describe_gpus
 from hybrid.cluster.machine import local_machine
+from hybrid.console import say
 from hybrid.errors import UsageError
-from hybrid.runs.config import RunConfig
-from hybrid.runs.devices import within_support
-from hybrid.runs.files import write_atomically
-from hybrid.runs.progress import say
+from hybrid.extras import require_extra
+from hybrid.files import write_atomically
+from hybrid.pipelines import open_run
 
 FORMAT_VERSION = 1
 
@@ -43,8 +42,8 @@ def run_suite(config: BenchConfig, out: Path) -> Iterator[dict[str, Any]]:
     record = {"format_version": FORMAT_VERSION, "hardware": _hardware(), "versions": _versions(), "executor": executor}
     with tempfile.TemporaryDirectory(prefix="hybrid-bench-") as scratch:
         for pipeline in _installed(config):
-            usable = within_support(RunConfig(gpus=config.gpus, executor="inline"), _FRAMEWORKS[pipeline])
-            setup = Setup(bool(local_machine(gpus=usable.gpus).gpus), executor, Path(scratch))
+            with open_run(framework=_FRAMEWORKS[pipeline], gpus=config.gpus, executor="inline") as session:
+                setup = Setup(bool(session.machine.gpus), executor, Path(scratch))
             for name in _SECTIONS[pipeline]:
                 section: dict[str, Any] = {"pipeline": pipeline, "section": name, "device": setup.device}
                 if pipeline == "rl" and name != "pipeline" and not shutil.which(os.environ.get("CXX") or "c++"):

@@ -5,10 +5,9 @@ from typing import Any
 from hybrid.bench.config import BenchConfig
 from hybrid.bench.suite import run_suite
 from hybrid.cli.flags import parse
+from hybrid.console import counted, duration, number, say, visible
 from hybrid.errors import UsageError
 from hybrid.runs.folder import default_folder
-from hybrid.runs.progress import say
-from hybrid.runs.wording import counted, duration, number, visible
 
 
 def main(argv: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""`hybrid doctor`: what this machine has, what it lacks, and how to mend that. It contacts nobody."""
+"""`hybrid doctor`: what this machine has, what it lacks, and how to mend that. It uses no network."""
 
 import ctypes.util
 import importlib.metadata
@@ -16,16 +16,16 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from hybrid.accelerators.gpus import how_to_enable
+from hybrid.cache import cache_folder
 from hybrid.cli.flags import parse
-from hybrid.cluster.frameworks import cache_folder, install_command
-from hybrid.cluster.gpus import how_to_enable
+from hybrid.cli.probes import Sight, look
 from hybrid.cluster.machine import local_machine
-from hybrid.cluster.probes import Sight, look
+from hybrid.console import counted, listed, say, visible
 from hybrid.errors import UsageError
+from hybrid.extras import install_command
 from hybrid.fold.alphafold.parameters import find_parameters, parameters_id
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
-from hybrid.runs.progress import say
-from hybrid.runs.wording import counted, listed, visible
 
 _GIB = 1 << 30
 _EXTRAS = {
@@ -35,7 +35,7 @@ _EXTRAS = {
     "motrix": "--backend motrix",
     "cluster": "hybrid submit",
 }
-# Those with native code that a pipeline cannot do without, by the extra that brings them.
+# The essential libraries that have native code, each with the extra that installs it.
 _LIBRARIES = {
     "ray": "",
     "jax": "",
@@ -176,11 +176,17 @@ def _extras() -> Iterator[Finding]:
         yield Finding("problem", "hybrid", "it is not installed, so what it needs is unknown", f"run {_BASE_INSTALL}")
         return
     for extra, use in {"": "the engine and sat", **_EXTRAS}.items():
-        own = [one for one in requirements if (one.marker.evaluate({"extra": extra}) if one.marker else not extra)]
+        own = [
+            requirement
+            for requirement in requirements
+            if (requirement.marker.evaluate({"extra": extra}) if requirement.marker else not extra)
+        ]
         missing, wrong = _unmet(own)
         name, fix = extra or "base", f"run {install_command(extra) if extra else _BASE_INSTALL}"
         if wrong or (missing and not extra):
-            yield Finding("problem", name, "; ".join([*wrong, *(f"{one} is missing" for one in missing)]), fix)
+            yield Finding(
+                "problem", name, "; ".join([*wrong, *(f"{requirement} is missing" for requirement in missing)]), fix
+            )
         elif missing:
             yield Finding(
                 "absent", name, f"for {use}; lacks {listed(missing[:3] + ['more'] * (len(missing) > 3))}", fix
@@ -202,7 +208,7 @@ def _unmet(requirements: list[Requirement]) -> tuple[list[str], list[str]]:
             wrong.append(f"{requirement.name} is {version}, and must be {requirement.specifier}")
         for extra in requirement.extras:
             theirs = map(Requirement, importlib.metadata.requires(requirement.name) or ())
-            added = [one for one in theirs if one.marker and one.marker.evaluate({"extra": extra})]
+            added = [their for their in theirs if their.marker and their.marker.evaluate({"extra": extra})]
             missing += _unmet(added)[0]
     return list(dict.fromkeys(missing)), wrong
 

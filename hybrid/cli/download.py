@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from hybrid.cli.flags import parse
+from hybrid.console import say
 from hybrid.fold.download import RESOURCES, download
 from hybrid.runs.config import Positional
-from hybrid.runs.progress import say
 
 
 @dataclass(frozen=True, kw_only=True)

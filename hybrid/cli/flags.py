@@ -10,12 +10,14 @@ import typing
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
+from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.runs.config import Field, RunConfig, build_config, config_fields
 from hybrid.runs.secrets import from_environment
 
 T = TypeVar("T")
 
+_FILE = "config file"
 # Resources and budgets.
 _SAME_WORK = {"cpus", "gpus", "address", "executor", "item_timeout", "quiet", "device", "collectors", "learners"}
 _SAME_WORK |= {"kernels", "steps", "time_limit", "target_return", "timeout", "checkpoint_every"}
@@ -26,42 +28,40 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
-def parse(
-    config_type: type[T], argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
-) -> T:
+def parse(config_type: type[T], argv: list[str], *, prog: str, description: str | None = None) -> T:
     """The config that the flags give, over any `--config` file, over the defaults."""
-    values = given(config_type, argv, prog=prog, description=description, docs_from=docs_from)
+    values = given(config_type, argv, prog=prog, description=description)
     return build_config(config_type, from_environment(config_type) | values)
 
 
-def given(
-    config_type: type, argv: list[str], *, prog: str, description: str | None = None, docs_from: type | None = None
-) -> dict[str, Any]:
+def given(config_type: type, argv: list[str], *, prog: str, description: str | None = None) -> dict[str, Any]:
     """The settings in the flags and any `--config` file, not yet checked."""
-    parser = _Parser(prog=prog, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+    # A user's own --help replaces ours, which leaves -h.
+    parser = _Parser(prog=prog, description=description, conflict_handler="resolve", **options)
     fields = config_fields(config_type)
     # Reading the source for docstrings takes time that only --help should pay.
-    docs = _docstrings(config_type) | _docstrings(docs_from or object) if {"-h", "--help"} & set(argv) else {}
+    docs = _docstrings(RunConfig) | _docstrings(config_type) if {"-h", "--help"} & set(argv) else {}
     common = parser.add_argument_group("every run")
     for field in fields.values():
-        is_common = issubclass(config_type, RunConfig) and field.name in RunConfig.__annotations__
-        group = common if is_common else parser
-        group.add_argument(field.name if field.positional else field.flag, **_options(field, docs.get(field.name, "")))
-    if issubclass(config_type, RunConfig):
-        common.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML. Flags override them.")
+        doc = docs.get(field.name) or docs.get(field.common or "", "")
+        group = common if field.common else parser
+        group.add_argument(field.name if field.positional else field.flag, **_options(field, doc))
+    if any(field.common for field in fields.values()):
+        name, doc = "--run-config" if "config" in fields else "--config", "Settings in YAML. Flags override them."
+        common.add_argument(name, dest=_FILE, type=Path, metavar="FILE", help=doc)
     # Intermixed parsing lets files follow flags, but in Python 3.11 it loses "--".
     parsed = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
     values = {name: value for name, value in vars(parsed).items() if value not in ([], argparse.SUPPRESS)}
-    if "config" in values:
+    if _FILE in values:
         from hybrid.runs.config_file import read_config
 
-        path = values.pop("config")
+        path = values.pop(_FILE)
         saved = read_config(path, config_type)
-        if saved.get("out") and "out" not in values and (flag := _other_work(path, saved, values, fields)):
-            from hybrid.runs.progress import say
-
-            out = saved.pop("out")
-            say(f"{flag} differs from {path}, so this run gets a folder of its own; --out {out} overrides that")
+        out = next(field for field in fields.values() if field.common == "out")
+        if saved.get(out.name) and out.name not in values and (flag := _other_work(path, saved, values, fields)):
+            folder = saved.pop(out.name)
+            say(f"{flag} differs from {path}, so this run gets a folder of its own; {out.flag} {folder} overrides that")
         values = saved | values
     return values
 
@@ -96,7 +96,7 @@ def _options(field: Field, doc: str) -> dict[str, Any]:
 def _docstrings(config_type: type) -> dict[str, str]:
     """The text under each field, which Python itself does not keep."""
     docs = {}
-    for kind in reversed(config_type.__mro__):
+    for kind in reversed(getattr(config_type, "documented_by", config_type).__mro__):
         try:
             definition = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
         except (OSError, TypeError):  # `object`, or a class that was made at run time.

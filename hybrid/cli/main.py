@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 
+from hybrid import registry
 from hybrid.errors import HybridError, UsageError
 
 _HELP = """\
@@ -12,22 +13,20 @@ usage: hybrid COMMAND ...
 Keep CPUs and GPUs busy at once.
 
 commands:
-  run fold INPUT...   predict protein structures, with AlphaFold2 or a draft model
-  run rl TASK         train a robot policy
-  run sat FILE...     solve DIMACS formulas
-  run FILE.py:NAME    run a pipeline of your own
+{pipelines}
+  run FILE.py:NAME    run a pipeline of your own; module:NAME works too
   eval RUN            score a trained policy
   report RUN          write a run's report.html, also while it is live
   plan RUN            predict a run on other hardware
   submit -- run ...   send a run to a Ray cluster, and bring back its outputs
   download NAME       fetch AlphaFold2's parameters or a sequence database
+  clean [RUN...]      list stale outputs and old caches, and remove them with --yes
   bench               time the tuned kernels beside the plain ones, and check that they agree
   doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
-_PIPELINES = ("fold", "rl", "sat")
-_COMMANDS = ("bench", "doctor", "report", "plan", "eval", "download", "submit")
+_COMMANDS = ("run", "clean", "bench", "doctor", "report", "plan", "eval", "download", "submit")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -48,8 +47,14 @@ def main(argv: list[str] | None = None) -> int:
         return 1
 
 
+def _help() -> str:
+    listings = registry.installed().items()
+    lines = (f"  {f'run {name} {listing.arguments}':<19} {listing.summary}" for name, listing in listings)
+    return _HELP.format(pipelines="\n".join(lines))
+
+
 def _complain(*lines: str) -> None:
-    from hybrid.runs.progress import say
+    from hybrid.console import say
 
     say("\n".join(line.rstrip() for line in lines if line))
 
@@ -57,26 +62,19 @@ def _complain(*lines: str) -> None:
 def _dispatch(argv: list[str]) -> int:
     match argv:
         case ["-h" | "--help" | "help", *_] | ["run", "-h" | "--help", *_]:
-            print(_HELP, end="")
+            print(_help(), end="")
             return 0
         case ["--version"]:
             from importlib.metadata import version
 
             print(f"hybrid {version('hybrid')}")
             return 0
-        case ["run", name, *rest] if name in _PIPELINES:
-            return _command(name, rest)
-        case ["run", target, *_] if ".py" in target:
-            return _command("custom", argv[1:])
-        case ["run", *rest]:
-            found = f'"{rest[0]}" is not a pipeline' if rest else "name a pipeline"
-            raise UsageError(f"{found}: use {', '.join(_PIPELINES)} or FILE.py:NAME")
         case [name, *rest] if name in _COMMANDS:
             return _command(name, rest)
         case [name, *_]:
-            hint = f"did you mean hybrid run {name}?" if name in _PIPELINES else "see hybrid --help"
+            hint = f"did you mean hybrid run {name}?" if name in registry.PIPELINES else "see hybrid --help"
             raise UsageError(f'"{name}" is not a command; {hint}')
-    print(_HELP, end="", file=sys.stderr)
+    print(_help(), end="", file=sys.stderr)
     return 2
 
 

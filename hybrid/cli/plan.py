@@ -1,8 +1,8 @@
 """`hybrid plan`"""
 
 from hybrid.cli.flags import parse
+from hybrid.console import visible
 from hybrid.pipelines.planning.replay import PlanConfig, replay
-from hybrid.runs.wording import visible
 
 
 def main(argv: list[str]) -> int:

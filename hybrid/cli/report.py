@@ -1,20 +1,18 @@
 """`hybrid report`"""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid import registry
 from hybrid.cli.flags import parse
+from hybrid.console import say
 from hybrid.errors import UsageError
+from hybrid.files import write_atomically
+from hybrid.pipelines import Command
 from hybrid.runs.config import Positional
-from hybrid.runs.files import write_atomically
-from hybrid.runs.progress import say
+from hybrid.runs.metrics.bottleneck import judge
 from hybrid.runs.report.timeline import timeline_file
 from hybrid.runs.report.writing import Report
-from hybrid.runs.verdict import judge
-
-# A folder names its section, and so could name any module if this list did not hold it back.
-_SECTIONS = ("hybrid.fold.report", "hybrid.rl.report", "hybrid.sat.description")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,9 @@ def main(argv: list[str]) -> int:
     if config.to and config.to.suffix.lower() == ".svg":
         write_atomically(path := config.to, timeline_file(history) + "\n")
     else:
-        section = importlib.import_module(history.section).section if history.section in _SECTIONS else None
+        # A folder may be a stranger's, so only the section of a pipeline that is installed is run.
+        command = registry.find_pipeline(report.pipeline) if history.section else None
+        section = command.section if isinstance(command, Command) else None
         path = report.write(section, config.to)
     say(f"{report.status}: {judge(history).text}")
     print(path)

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hybrid.cli import custom
+from hybrid import registry
 from hybrid.cli.flags import given, parse
-from hybrid.cluster.frameworks import require_extra
+from hybrid.cli.run import find_command
+from hybrid.console import say
 from hybrid.errors import UsageError
+from hybrid.extras import require_extra
 from hybrid.runs.config import config_fields
-from hybrid.runs.progress import say
 from hybrid.runs.secrets import is_secret, variable
-from hybrid.submit.package import Command
+from hybrid.submit.package import Submission
 
 _DESCRIPTION = (
     "Run a pipeline as a job on a Ray cluster: hybrid submit --address URL -- run PIPELINE ... Small inputs are sent "
@@ -57,19 +58,19 @@ def main(argv: list[str]) -> int:
     if not address:
         raise UsageError("--address is required: the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
     require_extra("cluster", "aiohttp")
-    from hybrid.cluster.jobs import JobServer
-    from hybrid.submit.client import Job
+    from hybrid.submit.client import SubmittedJob
+    from hybrid.submit.jobs_api import JobServer
 
     server, fetch = JobServer(address, config.insecure), not config.no_fetch
     if command is None:
-        job = Job.find(server, config.attach or config.stop or "")
+        job = SubmittedJob.find(server, config.attach or config.stop or "")
         if config.attach:
             return job.wait(fetch)
         server.stop(job.name)
         if not config.no_wait:
             job.wait(fetch, replay=False)
         return 0
-    job = Job.start(server, command, shlex.join(["hybrid", *words]), config.send, fetch)
+    job = SubmittedJob.start(server, command, shlex.join(["hybrid", *words]), config.send, fetch)
     if not config.no_wait:
         say(f"job: {job.name}", job.quiet)
         return job.wait(fetch)
@@ -81,21 +82,18 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def read_command(words: list[str]) -> Command:
+def read_command(words: list[str]) -> Submission:
     """Checks the flags and their types. What depends on files is left to the cluster, which may have others."""
     match words[1:] if words[0] == "hybrid" else words:
-        case ["run", pipeline, *flags] if pipeline in ("fold", "rl", "sat") or ".py" in pipeline:
-            command = _command(pipeline)
+        case ["run", pipeline, *flags] if ":" in pipeline or pipeline in registry.installed():
+            command = find_command(pipeline)
         case _:
-            raise UsageError(
-                f"cannot submit {shlex.join(words[:3])}: give run fold, run rl, run sat or run FILE.py:NAME"
-            )
-    if pipeline == "fold":
-        from hybrid.cli.fold import spell_out_pairs
-
-        flags = spell_out_pairs(flags)
-    fields = config_fields(command.config_type)
-    values = given(command.config_type, flags, prog=f"hybrid run {pipeline}")
+            raise UsageError(f"cannot submit {shlex.join(words[:3])}: give run, and then a pipeline or FILE.py:NAME")
+    fields = config_fields(command.config)
+    for name in ("out", "address", "config"):
+        if name in fields and not fields[name].common:
+            raise UsageError(f"a job needs --{name} for itself, so {pipeline} cannot be submitted: rename that field")
+    values = given(command.config, command.rewrite_flags(flags), prog=f"hybrid run {pipeline}")
     settings: dict[str, Any] = {name: fields[name].convert(value, fields[name].flag) for name, value in values.items()}
     for field in fields.values():
         if is_secret(field, settings.get(field.name)):
@@ -111,31 +109,6 @@ def read_command(words: list[str]) -> Command:
     # A run folder's config.yaml may hold the address of an earlier run.
     if settings.pop("address", None) and any(flag.partition("=")[0] == "--address" for flag in flags):
         raise UsageError("a job runs on the cluster that it is sent to: give --address before the --, and only there")
-    is_one_formula = pipeline == "sat" and len(settings.get("inputs", ())) == 1 and _is_formula(settings["inputs"][0])
-    if not settings.get("out") and not is_one_formula:
-        stamp = time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2)
-        settings["out"] = Path("runs", f"{pipeline.rpartition(':')[2]}-{stamp}")
-    if pipeline == "sat":
-        settings["exit_zero"] = True
-    return dataclasses.replace(command, settings=settings)
-
-
-def _command(pipeline: str) -> Command:
-    if pipeline == "fold":
-        from hybrid.fold import FoldConfig
-
-        return Command(pipeline, FoldConfig, {}, inputs=["esm"], on_cluster=["alignment_cache"])
-    if pipeline == "rl":
-        from hybrid.rl.config import RLConfig
-
-        return Command(pipeline, RLConfig, {}, models=["robot"], code=["task"])
-    if pipeline == "sat":
-        from hybrid.sat.config import SatConfig
-
-        return Command(pipeline, SatConfig, {}, outputs=["proof"])
-    return Command(pipeline, custom.config_type(pipeline), {}, is_users=True)
-
-
-def _is_formula(path: Path) -> bool:
-    """Of a path that only the cluster has, its suffix is all that is known."""
-    return not path.is_dir() if path.exists() else str(path) == "-" or bool(path.suffix)
+    has_out, stamp = bool(settings.get("out")), time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2)
+    settings["out"] = settings.get("out") or Path("runs", f"{pipeline.rpartition(':')[2]}-{stamp}")
+    return Submission(pipeline, command, command.for_job(settings, has_out))

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hybrid.cluster.gpus import count_gpus
+from hybrid.accelerators.gpus import count_gpus
 from hybrid.errors import UsageError
 
 _CGROUP = Path("/sys/fs/cgroup")

@@ -8,12 +8,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
-from hybrid.cluster.address import contact
-from hybrid.cluster.demand import Demand
+from hybrid.cluster.autoscaler import ResourceRequests
+from hybrid.cluster.connect import contact
+from hybrid.cluster.local_ray import LocalRay, init_quietly
 from hybrid.cluster.machine import Machine, local_machine
 from hybrid.cluster.nodes import cluster_machine
-from hybrid.cluster.private import PrivateRay, driver_flags, init_quietly
+from hybrid.cluster.ray_internals import driver_flags
+from hybrid.console import say
 from hybrid.errors import UsageError
 
 # A cloud's GPU node takes minutes to boot, and more to install the frameworks.
@@ -26,8 +30,38 @@ def _is_running() -> bool:
     return hasattr(sys.modules.get("ray"), "is_initialized") and bool(sys.modules["ray"].is_initialized())
 
 
+@dataclass
+class _Shared:
+    cpus: int | None
+    gpus: int | None
+    ray: LocalRay | None = None
+
+    @cached_property
+    def machine(self) -> Machine:
+        return local_machine(self.cpus, self.gpus)
+
+
+_shared: list[_Shared] = []
+
+
+@contextlib.contextmanager
+def sharing_local_ray(cpus: int | None, gpus: int | None) -> Iterator[None]:
+    """A private Ray that a session boots inside this block serves the later ones too, and ends with the block."""
+    if _shared:
+        yield
+        return
+    _shared.append(shared := _Shared(cpus, gpus))
+    try:
+        yield
+    finally:
+        _shared.clear()
+        if shared.ray:
+            shared.ray.close()
+
+
 def would_be_private(address: str | None) -> bool:
-    return not _is_running() and (address or os.environ.get("RAY_ADDRESS")) in (None, "", "local")
+    is_callers = _is_running() and not (_shared and _shared[0].ray)
+    return not is_callers and (address or os.environ.get("RAY_ADDRESS")) in (None, "", "local")
 
 
 class Session:
@@ -37,15 +71,15 @@ class Session:
     """
 
     def __init__(self, address: str | None, cpus: int | None, gpus: int | None) -> None:
-        self._private: PrivateRay | None = None
+        self._private: LocalRay | None = None
         self._undo = contextlib.ExitStack()
         self._cpus, self._gpus = cpus, gpus
-        self.demand = Demand(cpus, gpus)
+        self.demand = ResourceRequests(cpus, gpus)
         named_by, address = "--address" if address else "RAY_ADDRESS", address or os.environ.get("RAY_ADDRESS")
         self._by_address = address not in (None, "", "local")
         running, self.is_private = _is_running(), would_be_private(address)
         if self.is_private:
-            self.machine = local_machine(cpus, gpus)
+            self.machine = _shared[0].machine.limited(cpus, gpus) if _shared else local_machine(cpus, gpus)
             return
         try:
             if address and not running:
@@ -78,7 +112,7 @@ class Session:
         if whole.cpus >= cpus and whole.gpus >= gpus:
             return
         self.demand.ask(cpus, gpus)
-        _say(
+        say(
             f"waiting up to {_AUTOSCALER_PATIENCE / 60:.0f} minutes for the autoscaler: the cluster has "
             f"{whole.cpus} cores and {whole.gpus} GPUs, and the run wants {max(cpus, whole.cpus)} and {gpus}"
         )
@@ -88,11 +122,13 @@ class Session:
         if gpus and not whole.gpus:
             raise UsageError(f"--gpus {gpus}: the autoscaler has brought no GPU; `ray status` on the head says why")
         if whole.cpus < cpus or whole.gpus < gpus:
-            _say(f"warning: going on with the {whole.cpus} cores and {whole.gpus} GPUs that have come")
+            say(f"warning: going on with the {whole.cpus} cores and {whole.gpus} GPUs that have come")
 
     def boot(self, nice: int) -> None:
-        if self.is_private:
-            self._private = PrivateRay(self.machine, nice)
+        if self.is_private and _shared:
+            self._private = _shared[0].ray = _shared[0].ray or LocalRay(_shared[0].machine, nice)
+        elif self.is_private:
+            self._private = self._undo.enter_context(contextlib.closing(LocalRay(self.machine, nice)))
 
     def connect(self) -> None:
         """Block until Ray can take actors, or until `close` is called from another thread."""
@@ -102,8 +138,6 @@ class Session:
     def close(self) -> None:
         with self._undo:
             self.demand.close()
-            if self._private:
-                self._private.close()
 
 
 @contextlib.contextmanager
@@ -132,7 +166,3 @@ def _keep_working_folder() -> None:
     # An environment that has to be built may need the folder's files.
     if not runtime.keys() & {"pip", "uv", "conda"} and runtime.pop("working_dir", None):
         os.environ[_JOB] = json.dumps(job)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -1,16 +1,15 @@
 """A whole run of `fold`: check the inputs, run the pipeline on each distinct query, write the results."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.cluster.frameworks import private_cache_folder, require_extra
-from hybrid.cluster.machine import local_machine
-from hybrid.cluster.session import Session
+from hybrid.cache import private_cache_folder
+from hybrid.console import say
 from hybrid.errors import UsageError
+from hybrid.extras import require_extra
 from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.draft import stages as draft
@@ -19,18 +18,15 @@ from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 from hybrid.fold.inputs.a3m import read_msa
 from hybrid.fold.inputs.checks import Limits
 from hybrid.fold.inputs.queries import Inputs, Query, read_queries
-from hybrid.fold.pipeline import build_alphafold, build_draft, build_search, searching
+from hybrid.fold.pipeline import build
 from hybrid.fold.report import description
+from hybrid.fold.resources import AlphaFoldResources, DraftResources, SearchResources
 from hybrid.fold.results import FoldResult, Results
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.database import Shard, plan_shards
 from hybrid.fold.search.stages import Target
 from hybrid.fold.store import Slot, Store, files_id
-from hybrid.pipelines import Input, Outcome, Pipeline
-from hybrid.runs.config import build_config
-from hybrid.runs.devices import within_support
-from hybrid.runs.folder import RunFolder, default_folder
-from hybrid.runs.progress import say
+from hybrid.pipelines import Input, Outcome, Pipeline, RunSession, build_config, open_run
 
 PathLike = str | os.PathLike[str]
 
@@ -49,11 +45,20 @@ class _Method:
 
 
 def predict(inputs: PathLike | Iterable[PathLike] = (), **settings: Any) -> FoldResult:
-    """Fold the proteins in FASTA, CSV, TSV or A3M files, or folders of them. `settings` are the fields of `FoldConfig`.
+    """Predict the structures of proteins.
 
-    A query that cannot be folded gets a failed row and raises nothing.
+    Args:
+        inputs: FASTA, A3M, table or job files, or folders of them.
+        settings: The flags of `hybrid run fold`, such as `db`, `weights` and `out`.
 
-    >>> predict("queries.fasta", db="uniref90.fasta", out="runs/a").table[0].confidence  # doctest: +SKIP
+    Returns:
+        A `FoldResult`, whose `table` has a row for each query. One that cannot be folded gets a failed row.
+
+    >>> from pathlib import Path
+    >>> _ = Path("cage.fasta").write_text(">cage\\nNLYIQWLKDGGPSSGRPPPS\\n")
+    >>> (row,) = predict("cage.fasta", esm="8M", out="runs/cage", executor="inline", quiet=True).table
+    >>> row.status, row.structure
+    ('ok', 'structures/cage.pdb')
     """
     return run(build_config(FoldConfig, {"inputs": inputs, **settings}))
 
@@ -62,56 +67,52 @@ def run(config: FoldConfig) -> FoldResult:
     _require(config)
     inputs = _read(config)
     shards = plan_shards(config.db)
-    config = config if config.search_only else within_support(config, "JAX")
-    if config.executor == "inline":
-        return _fold(config, inputs, shards, None)
-    # Batches and buckets depend on the GPUs, which are not known until a cluster is joined.
-    with contextlib.closing(Session(config.address, config.cpus, config.gpus)) as session:
-        return _fold(config, inputs, shards, session)
+    with open_run(config, framework=None if config.search_only else "JAX") as session:
+        return _fold(session, inputs, shards)
 
 
-def _fold(config: FoldConfig, inputs: Inputs, shards: list[Shard], session: Session | None) -> FoldResult:
-    groups = _distinct(inputs.queries)
-    method = _choose(config, shards, [group[0] for group in groups if not group[0].error], session)
+def _fold(session: RunSession[FoldConfig], inputs: Inputs, shards: list[Shard]) -> FoldResult:
+    config, groups = session.config, _distinct(inputs.queries)
+    method = _choose(session, shards, [group[0] for group in groups if not group[0].error])
     if config.is_alphafold and not config.search_only:
         # One bucket after another, so that few shapes are live at once, and the run does not end on a long protein.
         groups.sort(key=lambda group: (not group[0].error, len(group[0].chains) == 1, -group[0].length))
     search = [config.search, files_id(shard.path for shard in shards)] if shards else None
     cache = (config.alignment_cache or private_cache_folder("alignments")) if shards else None
-    out = config.out or default_folder("fold")
-    with RunFolder.open(out, "fold", config, inputs=[*inputs.files, *config.db]) as folder:
-        store = Store(folder.path, search, cache)
-        results = Results(folder, store, config)
-        slots: dict[int, Slot] = {}
+    folder = session.folder("fold", inputs=[*inputs.files, *config.db])
+    folder.keep("store")
+    store = Store(folder.path, search, cache, config.force)
+    results = Results(folder, store, config)
+    slots: dict[int, Slot] = {}
 
-        def items() -> Iterator[Input]:
-            for index, (query, *_) in enumerate(groups):
-                if not (error := query.error):
-                    try:
-                        slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query), query.part)
-                    except OSError as cause:
-                        error = f"cannot read {query.a3m}: {cause.strerror}"
-                if error:
-                    yield Input(load=partial(_refuse, error), name=query.id, id=error)
-                    continue
-                last = slot.alignment if config.search_only else slot.relaxed if config.relax else slot.outputs
-                yield Input(load=partial(_target, query, slot, store, method), name=query.id, id=last)
+    def items() -> Iterator[Input]:
+        for index, (query, *_) in enumerate(groups):
+            if not (error := query.error):
+                try:
+                    slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query), query.part)
+                except OSError as cause:
+                    error = f"cannot read {query.a3m}: {cause.strerror}"
+            if error:
+                yield Input(load=partial(_refuse, error), name=query.id, id=error)
+                continue
+            last = slot.alignment if config.search_only else slot.relaxed if config.relax else slot.outputs
+            yield Input(load=partial(_target, query, slot, store, method), name=query.id, id=last)
 
-        def settle(outcome: Outcome) -> None:
-            assert outcome.index is not None
-            if slot := slots.pop(outcome.index, None):
-                store.share(slot)
-            for query in groups[outcome.index]:
-                if outcome.status == "done" and slot:
-                    results.succeed(query, slot, outcome.values)
-                elif outcome.status == "failed":
-                    results.fail(query, query.error or f'"{query.id}": {outcome.error}')
+    def settle(outcome: Outcome) -> None:
+        assert outcome.index is not None
+        if slot := slots.pop(outcome.index, None):
+            store.share(slot)
+        for query in groups[outcome.index]:
+            if outcome.status == "done" and slot:
+                results.succeed(query, slot, outcome.values)
+            elif outcome.status == "failed":
+                results.fail(query, query.error or f'"{query.id}": {outcome.error}')
 
-        try:
-            method.pipeline.describe(**description(config, len(groups)))
-            method.pipeline.run(items(), config, out=folder, on_result=settle)
-        finally:
-            result = results.write_table(inputs.queries)
+    try:
+        method.pipeline.describe(**description(config, len(groups)))
+        method.pipeline.run(items(), config, out=folder, on_result=settle)
+    finally:
+        result = results.write_table(inputs.queries)
     return result
 
 
@@ -138,34 +139,33 @@ def _read(config: FoldConfig) -> Inputs:
 
 
 def _distinct(queries: list[Query]) -> list[list[Query]]:
-    """Queries grouped by content. A bad one stands alone, and goes through the run so that the summary counts it."""
+    """Queries grouped by content. An invalid one has its own group, and is still run so that the summary counts it."""
     groups: dict[object, list[Query]] = {}
     for query in queries:
         groups.setdefault(query if query.error or query.a3m else query.chains, []).append(query)
     return list(groups.values())
 
 
-def _choose(config: FoldConfig, shards: list[Shard], queries: list[Query], session: Session | None) -> _Method:
-    on_cluster = session is not None and not session.is_private
-    if shards and config.search == "mmseqs2" and not on_cluster:
+def _choose(session: RunSession[FoldConfig], shards: list[Shard], queries: list[Query]) -> _Method:
+    config = session.config
+    if shards and config.search == "mmseqs2" and not session.on_cluster:
         mmseqs.find_program()
-    search = searching(config, shards, on_cluster)
+    search = SearchResources(config.search, shards, session.on_cluster)
     if config.search_only:
         if not shards and not all(query.a3m for query in queries):
             raise UsageError("--search-only needs a database to search: give --db FASTA")
-        return _Method(build_search(search))
-    machine = session.machine if session else local_machine(config.cpus, config.gpus)
+        return _Method(build(search, None))
+    machine = session.machine
     on_gpu = bool(machine.gpus)
     if config.unified_memory and not on_gpu:
         raise UsageError("--unified-memory is for a GPU, and this run has none: leave it out")
     if config.is_alphafold:
-        replicas = (machine.gpus or machine.cpus) if session else 1
-        plan = Plan(config, queries, on_gpu, replicas)
-        return _Method(build_alphafold(search, config, plan), plan.identity, plan.order)
+        plan = Plan(config, queries, on_gpu, replicas=(machine.gpus or machine.cpus) if config.executor == "ray" else 1)
+        return _Method(build(search, AlphaFoldResources(config, plan, search)), plan.identity, plan.order)
     say(DRAFT_NOTICE, quiet=config.quiet)
     checkpoint = find_checkpoint(config.esm, quiet=config.quiet)
     identity = [draft.VERSION, config.esm if config.esm in REPOSITORIES else files_id([checkpoint]), config.seed]
-    return _Method(build_draft(search, config, checkpoint, on_gpu), lambda query: identity)
+    return _Method(build(search, DraftResources(config, checkpoint, on_gpu)), lambda query: identity)
 
 
 def _target(query: Query, slot: Slot, store: Store, method: _Method) -> Target:

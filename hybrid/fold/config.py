@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from hybrid.cluster.kernels import Kernels
+from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Settings
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
-from hybrid.runs.config import Positional, RunConfig
-from hybrid.runs.lasting import lasting
+from hybrid.jobpaths import persistent_path
+from hybrid.pipelines import Positional, RunConfig
 
 _ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory", "relax")
 _RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
@@ -55,7 +55,7 @@ class FoldConfig(RunConfig):
     precision: Precision = "auto"
     """AlphaFold2: auto is bfloat16 on a GPU and float32 on a CPU."""
     kernels: Kernels = "auto"
-    """tuned is fused kernels and stacks of short proteins. auto takes it where it helps, and agrees with plain."""
+    """tuned uses fused kernels and batches short proteins. auto picks tuned if it helps and agrees with plain."""
     unified_memory: bool = False
     """AlphaFold2: let a protein that is too long for the GPU spill into the host's memory. It can hang a shared GPU."""
     relax: bool = False
@@ -68,7 +68,7 @@ class FoldConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.alignment_cache is not None:
-            object.__setattr__(self, "alignment_cache", lasting(self.alignment_cache))
+            object.__setattr__(self, "alignment_cache", persistent_path(self.alignment_cache))
         for name, (least, most) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise UsageError(f"{_flag(name)} {value}: must be from {least} to {most}")

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from hybrid.cluster.locks import lock_file
+from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
+from hybrid.files import lock_file
 from hybrid.fold.alphafold.parameters import model_name, parameters_id
-from hybrid.runs.progress import say
 
 _UNIPROT = "https://ftp.uniprot.org/pub/databases/uniprot"
 _UNIPROT_LICENCE = "UniProt is by the UniProt Consortium, under CC BY 4.0: https://www.uniprot.org/help/license"
@@ -59,7 +59,7 @@ RESOURCES = {
 
 
 class _DamagedError(Exception):
-    """What arrived is not what was asked for, so there is nothing in it to resume."""
+    """The downloaded bytes are wrong, so they are deleted and not resumed."""
 
 
 def download(name: str, folder: Path, url: str | None = None, quiet: bool = False) -> Path:
@@ -72,7 +72,7 @@ def download(name: str, folder: Path, url: str | None = None, quiet: bool = Fals
     target, partial = folder / (name if is_archive else resource.file_name), folder / f"{resource.file_name}.part"
     say(resource.licence)
     try:
-        if all((target / one).is_file() for one in _PARAMETERS) if is_archive else target.is_file():
+        if all((target / parameter).is_file() for parameter in _PARAMETERS) if is_archive else target.is_file():
             say(f"{target} is already there; delete it to download it again", quiet)
             return target
         folder.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ def _discard(partial: Path) -> None:
 
 
 def _validator(origin: Path, url: str) -> str | None:
-    """What tells the server which version the bytes on disk came from. UniProt replaces its files every few weeks."""
+    """The ETag or date of the partial download, for If-Range. UniProt replaces its files every few weeks."""
     try:
         saved = json.loads(origin.read_text())
         return str(saved["validator"]) if saved["url"] == url and saved["validator"] else None

@@ -45,9 +45,11 @@ class Msa:
         return len(self.paired[0].rows) if self.paired else 0
 
     def records(self) -> Iterator[tuple[str, str]]:
-        """Rows across the distinct chains: the paired ones, then each chain's own between gaps."""
+        """Rows that span the distinct chains: first the paired rows, then each chain's own, padded with gaps."""
         names = [str(101 + index) for index in range(len(self.unpaired))]
-        for parts in zip(*(one.records(name) for one, name in zip(self.paired, names, strict=False)), strict=True):
+        for parts in zip(
+            *(alignment.records(name) for alignment, name in zip(self.paired, names, strict=False)), strict=True
+        ):
             yield "\t".join(header for header, _ in parts), "".join(row for _, row in parts)
         before, after = 0, sum(len(alignment.query) for alignment in self.unpaired)
         for alignment, name in zip(self.unpaired, names, strict=True):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hybrid.runs.report import Html, tag
 
 BANDS = {"below 50": "#ff7d45", "50 to 70": "#f2cf1d", "70 to 90": "#65cbf3", "above 90": "#1f68de"}
-"""The ranges of confidence, in the hues by which the field knows them."""
+"""The ranges of confidence, in the colours that are customary for pLDDT."""
 
 _BAND_EDGES = (50, 70, 90)
 _COLOURS = tuple(BANDS.values())
@@ -39,7 +39,7 @@ class Backbone:
         try:
             atoms = [line for line in path.read_bytes().splitlines() if line[12:16] == b" CA " and line[:4] == b"ATOM"]
             numbers = np.array(
-                [[float(one[a:b]) for a, b in ((30, 38), (38, 46), (46, 54), (60, 66))] for one in atoms]
+                [[float(atom[a:b]) for a, b in ((30, 38), (38, 46), (46, 54), (60, 66))] for atom in atoms]
             )
         except (OSError, ValueError):
             return None
@@ -68,7 +68,7 @@ def structure_picture(backbone: Backbone) -> Html:
     ends = np.vstack([np.where(is_linked, halfway, points[:-1]), points[-1:]])
     depths = np.minimum((z - z.min()) / max(np.ptp(z), 1e-6) * _DEPTHS, _DEPTHS - 1).astype(int)
     curves: dict[int, dict[int, str]] = {depth: {} for depth in range(_DEPTHS)}
-    starts, points, ends = (np.rint(one).astype(int) for one in (starts, points, ends))
+    starts, points, ends = (np.rint(array).astype(int) for array in (starts, points, ends))
     moves = np.hstack([starts, points - starts, ends - starts]).tolist()
     for depth, band, move in zip(depths.tolist(), _bands(backbone.confidence), moves, strict=True):
         curves[depth][band] = curves[depth].get(band, "") + "M{} {}q{} {} {} {}".format(*move)
@@ -91,7 +91,7 @@ def confidence_plot(backbone: Backbone) -> Html:
     for index, (band, mean) in enumerate(zip(_bands(means), means.tolist(), strict=True)):
         bars[band] = bars.get(band, "") + f"M{index}.5 100V{100 - mean:.0f}"
     breaks = (np.flatnonzero(backbone.chains[1:] != backbone.chains[:-1]) + 1) / count * len(means)
-    rules = f"M0 0H{len(means)}M0 50H{len(means)}" + "".join(f"M{one:.1f} 0V100" for one in breaks)
+    rules = f"M0 0H{len(means)}M0 50H{len(means)}" + "".join(f"M{gap:.1f} 0V100" for gap in breaks)
     return tag(
         "svg.confidence",
         [tag("path", d=moves, stroke=_COLOURS[band], shape_rendering="crispEdges") for band, moves in bars.items()],

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from hybrid.console import shortened
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, error_plot, structure_picture
 from hybrid.runs.report import Html, Subject, facts, fragment, table, tag
-from hybrid.runs.wording import shortened
 
 Cells = Mapping[str, str]
 """A row of `results.csv`."""
@@ -122,7 +122,7 @@ def _card(folder: Path, row: Cells, structure: Html, plot: Html, is_late: Callab
 def _table(rows: Sequence[Cells], pictures: Mapping[str, tuple[Html, Html]], name: str, in_report: bool) -> Html:
     numbers = {"length": "Length", "homologs": "Homologs", "ptm": "pTM", "iptm": "ipTM", "confidence": name}
     numbers = {column: heading for column, heading in numbers.items() if any(row.get(column) for row in rows)}
-    # Headers and links give way, so that a long table keeps all its rows.
+    # A long table has shorter headers and fewer links, so that all its rows fit in the page.
     is_long = len(rows) > 5000
     longest = 40 if is_long else 160
 
@@ -135,7 +135,7 @@ def _table(rows: Sequence[Cells], pictures: Mapping[str, tuple[Html, Html]], nam
         if row["status"] == "failed":
             about = [tag("span.badge.bad", "failed"), " ", shortened(row.get("error", ""), 2 * longest)]
         structure, plot = pictures.get(row["id"], ("", ""))
-        values = [row.get(one, "") for one in numbers]
+        values = [row.get(number, "") for number in numbers]
         return [structure, query, about, *values, plot] if pictures else [query, about, *values]
 
     headings = ["Query", "Header", *(f">{heading}" for heading in numbers.values())]

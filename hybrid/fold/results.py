@@ -7,15 +7,15 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
 
+from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.inputs.queries import Query
 from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
 from hybrid.fold.store import Relaxation, Slot, Store, Summary
-from hybrid.runs.folder import RunFolder
-from hybrid.runs.progress import say
-from hybrid.runs.tables import csv_text
+from hybrid.pipelines import RunFolder
+from hybrid.tables import csv_text
 
 # What follows the id in the names of our own files under models/ID/.
 _MODEL_FILE = re.compile(
@@ -64,7 +64,6 @@ class Results:
 
     def __init__(self, folder: RunFolder, store: Store, config: FoldConfig) -> None:
         self._folder, self._store, self._config = folder, store, config
-        self._outputs = folder.outputs
         self._rows: dict[str, Row] = {}
 
     def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation]) -> None:
@@ -73,7 +72,7 @@ class Results:
             raise self._lost()
         if len(query.chains) == 1:
             a3m = f">{query.id}\n".encode() + a3m.partition(b"\n")[2]
-        self._outputs.write(f"alignments/{query.id}.a3m", with_order(a3m, query.chains))
+        self._folder.write(f"alignments/{query.id}.a3m", with_order(a3m, query.chains), per_input=True)
         relaxed = structure = None
         if not self._config.search_only:
             if self._config.relax:
@@ -92,21 +91,21 @@ class Results:
         say(f"error: {error}")
         # An earlier run's files under this id would pass for this query's. Their content stays in the store.
         for name in ("alignments/{}.a3m", "structures/{}.pdb", "structures/{}.cif"):
-            self._outputs.remove(name.format(query.id))
+            self._folder.remove(name.format(query.id))
         self._sweep(query, keep=set())
         self._rows[query.id] = Row(query.id, query.header, query.length, "failed", error=error)
 
     def write_table(self, queries: Iterable[Query]) -> FoldResult:
-        """Write `results.csv` for those of the queries that are settled. With none, an earlier run's table stays."""
+        """Write `results.csv` for the queries that have finished or failed. If none has, an older table stays."""
         table = [self._rows[query.id] for query in queries if query.id in self._rows]
         if table:
-            self._outputs.write(
+            self._folder.write(
                 "results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)).encode()
             )
         return FoldResult(self._folder.path, table)
 
     def _unbundle(self, query: Query, bundles: list[str]) -> set[str]:
-        """Where two bundles hold one name, the first has its way. Returns the names."""
+        """Write the bundles' files and return their names. If two bundles hold the same name, the first wins."""
         names = set()
         for bundle in bundles:
             try:
@@ -117,7 +116,7 @@ class Results:
                             place = self._folder.path / bundle
                             raise UsageError(f"{place} holds {entry.filename!r:.80}, which no run writes; delete it")
                         if name not in names:
-                            self._outputs.write(name, archive.read(entry))
+                            self._folder.write(name, archive.read(entry), per_input=True)
                         names.add(name)
             except (FileNotFoundError, zipfile.BadZipFile) as error:
                 raise self._lost() from error
@@ -127,7 +126,7 @@ class Results:
         """Remove the models of earlier settings, whose ranks would contradict the present ones."""
         for path in (self._folder.path / "models" / query.id).glob(f"{query.id}_*"):
             if _MODEL_FILE.fullmatch(path.name, len(query.id)) and f"models/{query.id}/{path.name}" not in keep:
-                self._outputs.remove(f"models/{query.id}/{path.name}")
+                self._folder.remove(f"models/{query.id}/{path.name}")
 
     def _convert(self, query: Query) -> None:
         """An mmCIF file that an earlier run asked for is kept up to date too."""
@@ -136,7 +135,7 @@ class Results:
             from hybrid.fold.structure import mmcif
 
             pdb = (self._folder.path / f"{name}.pdb").read_text()
-            self._outputs.write(f"{name}.cif", mmcif(pdb, query.id, query.chains).encode())
+            self._folder.write(f"{name}.cif", mmcif(pdb, query.id, query.chains), per_input=True)
 
     def _lost(self) -> HybridError:
         return HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")

@@ -1,4 +1,4 @@
-"""The run folder's `store/`, where results are filed by content. Users' file names are only views of it.
+"""The run folder's `store/`, where results are named by a hash of their inputs. Users' files are copied from it.
 
 So a renamed or repeated query costs nothing, and a changed setting redoes only the steps after it. Searched chains
 are also copied to a cache that all runs share.
@@ -12,13 +12,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.console import say
 from hybrid.errors import HybridError
+from hybrid.files import file_digest, write_atomically
 from hybrid.fold.msa import Alignment
-from hybrid.runs.content import content_id, file_digest
-from hybrid.runs.files import write_atomically
-from hybrid.runs.progress import say
+from hybrid.pipelines import content_id, stored_as
 
-# Raise this, or a model's own, when a change to the code changes what is stored.
+# Raise this, or a model's own VERSION, when a change to the code changes what is stored.
 SEARCH_VERSION = 2
 
 LARGEST_HASHED_FILE = 1 << 30
@@ -39,6 +39,7 @@ class Slot:
         return self.outputs.replace(".zip", ".relaxed.zip")
 
 
+@stored_as("hybrid.fold.store:Summary")
 @dataclass(frozen=True)
 class Summary:
     """What the ledger keeps of a query, for its row of the table."""
@@ -51,6 +52,7 @@ class Summary:
     model: str | None = None
 
 
+@stored_as("hybrid.fold.store:Relaxation")
 @dataclass(frozen=True)
 class Relaxation:
     error: str | None = None
@@ -59,9 +61,9 @@ class Relaxation:
 class Store:
     """`search` is all that a searched alignment depends on, besides its sequence. With no `cache`, none is shared."""
 
-    def __init__(self, folder: Path, search: object, cache: Path | None) -> None:
+    def __init__(self, folder: Path, search: object, cache: Path | None, force: bool = False) -> None:
         self.folder, self._search, self._cache = folder, content_id([SEARCH_VERSION, search]), cache
-        self._can_share = True
+        self._can_share, self._force = True, force
 
     def slot(self, chains: tuple[str, ...], a3m: Path | None, model: object, part: int = 0) -> Slot:
         """`model` is all that the outputs depend on, besides the alignment."""
@@ -73,10 +75,13 @@ class Store:
     def read(self, name: str) -> bytes | None:
         return _unpack(self.folder / name)
 
+    def reusable(self, name: str) -> bytes | None:
+        return None if self._force else self.read(name)
+
     def alignments(self, slot: Slot) -> dict[str, Alignment]:
-        """Those of the query's chains that this run or another has searched."""
+        """The alignments of the query's chains that this run or another has already searched."""
         found = {}
-        for chain, name in slot.chains.items():
+        for chain, name in () if self._force else slot.chains.items():
             if data := self.read(name) or (self._cache and _unpack(self._shared(name))):
                 lines = data.decode().removesuffix("\n").split("\n")
                 found[chain] = Alignment(chain, tuple(header[1:] for header in lines[2::2]), tuple(lines[3::2]))
@@ -84,7 +89,7 @@ class Store:
 
     def share(self, slot: Slot) -> None:
         for name in slot.chains.values() if self._cache and self._can_share else ():
-            if _unpack(self._shared(name)) is None and self.read(name):
+            if (self._force or _unpack(self._shared(name)) is None) and self.read(name):
                 try:
                     write_atomically(self._shared(name), (self.folder / name).read_bytes())
                 except HybridError as error:
@@ -114,7 +119,7 @@ def _unpack(path: Path) -> bytes | None:
 
 
 def bundle(files: Mapping[str, bytes | str]) -> bytes:
-    """Files by their paths in the run folder, with `{id}` for the id of each query that they serve."""
+    """A zip of files named by their paths in the run folder, where `{id}` is a placeholder for the query's id."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, data in files.items():

@@ -1,28 +1,30 @@
 """The engine: stages on Ray actors, joined by bounded queues. `docs/pipelines.md` is its manual."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
 from hybrid.cluster.machine import Machine
+from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.carried import Carried
+from hybrid.pipelines.command import Command
 from hybrid.pipelines.graph import INPUT, Queue
 from hybrid.pipelines.outcome import Input, Interrupted, Outcome, Run
 from hybrid.pipelines.pipeline import Pipeline
+from hybrid.pipelines.planning.api import plan
+from hybrid.pipelines.session import RunSession, open_run
 from hybrid.pipelines.stage import Artifacts, Context, Done, Failed, Joined, Many, Split, Stop
-from hybrid.pipelines.usercode import load
+from hybrid.pipelines.worker.usercode import load
 from hybrid.runs.config import Positional, RunConfig, Secret, build_config
-
-if TYPE_CHECKING:
-    from hybrid.pipelines.planning.prediction import Prediction
+from hybrid.runs.dependencies import content_id
+from hybrid.runs.fingerprint import stored_as
+from hybrid.runs.folder import RunFolder
 
 __all__ = [
     "INPUT",
     "Artifacts",
     "Carried",
+    "Command",
     "Context",
     "Done",
     "Failed",
+    "HybridError",
     "Input",
     "Interrupted",
     "Joined",
@@ -34,19 +36,16 @@ __all__ = [
     "Queue",
     "Run",
     "RunConfig",
+    "RunFolder",
+    "RunSession",
     "Secret",
     "Split",
     "Stop",
+    "UsageError",
+    "build_config",
+    "content_id",
     "load",
+    "open_run",
     "plan",
+    "stored_as",
 ]
-
-
-def plan(run: str | Path, **options: Any) -> "Prediction":
-    """Predict a recorded run on other hardware. `options` are the flags of `hybrid plan`; `replicas` may be a dict."""
-    # Every worker imports this package, and none of them plans.
-    from hybrid.pipelines.planning.replay import PlanConfig, replay
-
-    if isinstance(options.get("replicas"), Mapping):
-        options["replicas"] = [f"{name}={count}" for name, count in options["replicas"].items()]
-    return replay(build_config(PlanConfig, {"run": run, **options}))

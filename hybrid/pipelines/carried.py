@@ -6,18 +6,27 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from hybrid.cluster.frameworks import private_cache_folder
+from hybrid.cache import private_cache_folder
 from hybrid.errors import UsageError
-from hybrid.runs.files import write_atomically
+from hybrid.files import write_atomically
 
 
 class Carried:
-    """A file, and any that it refers to by relative paths. Make it in the driver, and call `path` in `setup`."""
+    """A small file that travels with a stage. Make it in the driver, and call `path` in `setup`.
+
+    Args:
+        path: The file.
+        companions: Files that it refers to by relative paths. All together may have 64 MiB.
+
+    >>> _ = Path("codons.txt").write_text("AUG M")
+    >>> Carried("codons.txt").path().read_text()
+    'AUG M'
+    """
 
     MOST_BYTES = 64 << 20
 
     def __init__(self, path: str | os.PathLike[str], companions: Iterable[str | os.PathLike[str]] = ()) -> None:
-        files = list(dict.fromkeys(Path(os.path.abspath(one)) for one in (path, *companions)))  # noqa: PTH100
+        files = list(dict.fromkeys(Path(os.path.abspath(name)) for name in (path, *companions)))  # noqa: PTH100
         try:
             if sum(file.stat().st_size for file in files) > self.MOST_BYTES:
                 raise UsageError(

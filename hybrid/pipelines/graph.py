@@ -26,7 +26,18 @@ def is_count(value: object, least: int = 1) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Queue:
-    """A stage's input queue. A bound that is None is chosen to suit the number of replicas."""
+    """A stage's input queue.
+
+    Args:
+        items: The most that it holds. By default 1,024, or more where many replicas need it.
+        bytes: The same in bytes. By default 32 MiB, or one item for each replica on either side.
+        keep: What happens when it is full. `"all"` holds the producers back, `"newest"` drops the oldest item, and
+            `"best"` drops the one with the lowest score.
+        score: With `"best"`, a function of an item. The highest is served first.
+
+    >>> Queue(items=8, keep="best", score=len).keep
+    'best'
+    """
 
     items: int | None = None
     bytes: int | None = None
@@ -35,14 +46,16 @@ class Queue:
 
     def __post_init__(self) -> None:
         bounds = (self.items, self.bytes)
-        require(all(one is None or is_count(one) for one in bounds), "a queue's items and bytes must be at least 1")
+        require(
+            all(bound is None or is_count(bound) for bound in bounds), "a queue's items and bytes must be at least 1"
+        )
         require(self.keep in ("all", "newest", "best"), f'a queue keeps "all", "newest" or "best", not {self.keep!r}')
         require((self.keep == "best") == (self.score is not None), 'a queue\'s keep="best" and score go together')
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageSpec:
-    """`docs/pipelines.md` gives the meaning of each field."""
+    """`Pipeline.stage` gives the meaning of each field."""
 
     name: str
     stage: Any
@@ -73,7 +86,7 @@ class StageSpec:
 
     @property
     def follows_machine(self) -> bool:
-        """Its number of replicas changes as nodes come and go. A source's may have divided its work between them."""
+        """Whether its replicas follow the cluster's size. A source's cannot, since each may own a share of the work."""
         return not isinstance(self.replicas, int) and not (self.source or self.stateful or self.gang or self.local)
 
     def __post_init__(self) -> None:
@@ -101,7 +114,7 @@ class StageSpec:
             ),
             "timeout must be above 0": self.timeout is None or self.timeout > 0,
             "needs is a list of Paths and programs' names": isinstance(self.needs, list | tuple)
-            and all(isinstance(one, Path | str) for one in self.needs),
+            and all(isinstance(need, Path | str) for need in self.needs),
             "a stage with state cannot be optional": not (self.stateful and self.optional),
             "a source cannot have a key or a join": not (self.source and (self.key or self.join)),
             "it follows nothing: give `after`, or add it with source()": self.source or self.after,
@@ -178,16 +191,16 @@ class Graph:
         for stage in self.stages:
             if stage.join:
                 self._check_join(stage)
-        require(len({one.name for one in self.feedback}) == len(self.feedback), "two feedbacks have the same name")
+        require(len({link.name for link in self.feedback}) == len(self.feedback), "two feedbacks have the same name")
         for feedback in self.feedback:
             for name in (*feedback.publishers, *feedback.readers):
                 require(name in known - {INPUT}, f'feedback "{feedback.name}": no stage is called "{name}"')
             if feedback.lag is not None:
                 self._check_lag(feedback)
-        for one, other in itertools.combinations([one for one in self.feedback if one.lag is not None], 2):
+        for first, other in itertools.combinations([link for link in self.feedback if link.lag is not None], 2):
             require(
-                not {*one.publishers, *one.readers} & {*other.publishers, *other.readers},
-                f'feedbacks "{one.name}" and "{other.name}" both have a lag, so they cannot share a stage',
+                not {*first.publishers, *first.readers} & {*other.publishers, *other.readers},
+                f'feedbacks "{first.name}" and "{other.name}" both have a lag, so they cannot share a stage',
             )
 
     def _check_join(self, join: StageSpec) -> None:

@@ -6,19 +6,29 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from hybrid.runs.wording import duration
+from hybrid.console import duration
 
 if TYPE_CHECKING:
-    from hybrid.runs.history import History
+    from hybrid.runs.metrics.history import History
 
-RunStatus = Literal["done", "partial", "failed", "interrupted"]
+RunStatus = Literal["done", "partial", "failed", "interrupted", "planned"]
 
 _SHOWN_OUTCOMES = 10
 
 
 @dataclass(frozen=True)
 class Input:
-    """An item with a name for messages, an `id` of its content for resume, or a `load` that makes it when needed."""
+    """One of a run's items, with more said about it.
+
+    Args:
+        value: The item.
+        name: What messages call it.
+        id: Stands for its content when a run is resumed, in place of a digest of the item and of the files it names.
+        load: Makes the item, in place of `value`. With an `id`, it is called only if the item has to be done.
+
+    >>> Input(load=lambda: Path("scan.tif").read_bytes(), id="scan 7, version 2", name="scan 7").name
+    'scan 7'
+    """
 
     value: Any = None
     _: KW_ONLY
@@ -29,25 +39,48 @@ class Input:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
-    """What became of one input. With no `index`, it is a result or a failure of a source's item."""
+    """What became of one input.
+
+    Attributes:
+        index: Its position among the inputs. None for a result or a failure of a source's item.
+        name: What messages call it.
+        status: `done`, `failed`, `dropped` or `timeout`. In a dry run, one that would be done is `pending`.
+        values: What the last stages made of it.
+        error, traceback: Why it failed.
+        stage: The stage that failed it, or that stopped its scope.
+        seconds: From its admission to its end.
+        resumed: It was read from an earlier run's ledger.
+        reason: Why it is `pending`.
+    """
 
     index: int | None
     name: str
-    status: Literal["done", "failed", "dropped", "timeout"]
+    status: Literal["done", "failed", "dropped", "timeout", "pending"]
     values: tuple[Any, ...] = ()
     error: str | None = None
     traceback: str | None = None
     stage: str | None = None
     seconds: float = 0.0
     resumed: bool = False
+    reason: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """What `Pipeline.run` returns.
+
+    Attributes:
+        status: `done`; `partial` if some inputs failed or ran out of time; `failed`; `interrupted`; or `planned`.
+        outcomes: One for each input, in order. With `on_result`, only the failures.
+        results: The values of those outcomes.
+        failures: The outcomes that failed.
+        summary: As in `summary.json`.
+        folder: The run folder, if there is one.
+    """
+
     status: RunStatus
     outcomes: list[Outcome] = field(repr=False)
     summary: dict[str, Any] = field(repr=False)
-    """As in `summary.json`."""
     folder: Path | None
     history: "History" = field(repr=False, compare=False)
     """What the report draws."""
@@ -65,8 +98,15 @@ class Run:
         from hybrid.runs.report.page import badge, figure_charts, stage_table
         from hybrid.runs.report.timeline import timeline
 
+        if self.status == "planned":
+            return fragment(
+                table(("Input", "Would be done because"), [(row.name, row.reason) for row in self.outcomes])
+            )
         shown = sorted(self.outcomes, key=lambda outcome: outcome.status != "failed")[:_SHOWN_OUTCOMES]
-        rows = [(one.name, one.status, one.error or ", ".join(map(reprlib.repr, one.values[:5]))) for one in shown]
+        rows = [
+            (outcome.name, outcome.status, outcome.error or ", ".join(map(reprlib.repr, outcome.values[:5])))
+            for outcome in shown
+        ]
         more = len(self.outcomes) - len(shown)
         return fragment(
             tag("p", tag("b", self.summary["pipeline"]), " ", badge(self.status), " ", duration(self.history.now)),

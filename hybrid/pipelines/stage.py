@@ -11,14 +11,22 @@ Part = TypeVar("Part")
 
 @dataclass(frozen=True)
 class Many:
-    """Several items from one input."""
+    """A result that is several items, each of which goes on alone.
+
+    >>> def words(lines):
+    ...     return [Many(line.split()) for line in lines]
+    """
 
     values: Iterable[Any]
 
 
 @dataclass(frozen=True)
 class Split:
-    """Parts to compute apart, and a `whole` that waits for them at the join."""
+    """A result that is parts to compute one by one, and a `whole` that waits for them at the stage with `join=`.
+
+    >>> def pages(books):
+    ...     return [Split(book["pages"], whole=book["title"]) for book in books]
+    """
 
     parts: Iterable[Any]
     whole: Any = None
@@ -34,14 +42,22 @@ class Joined(Generic[Whole, Part]):
 
 @dataclass(frozen=True)
 class Failed:
-    """An item that cannot be done, and that is not worth trying again."""
+    """A result for an item that cannot be done. It fails its input at once, where raising would be tried again.
+
+    >>> def invert(numbers):
+    ...     return [1 / x if x else Failed("0 has no inverse") for x in numbers]
+    """
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Artifacts:
-    """Files for the run folder, by relative path, with any other result."""
+    """A result that is files for the run folder, by relative path, together with any other `result`.
+
+    >>> def save(pages):
+    ...     return [Artifacts({f"text/{name}.txt": text}, len(text)) for name, text in pages]
+    """
 
     files: Mapping[str, bytes | str]
     result: Any = None
@@ -49,7 +65,7 @@ class Artifacts:
 
 @dataclass(frozen=True)
 class Stop:
-    """Ends the scope. `value`, unless it is None, is its result."""
+    """A result that ends the race on this input, or else the whole run. `value`, unless it is None, is the answer."""
 
     value: Any = None
 
@@ -71,7 +87,19 @@ class Effects:
 
 @dataclass(kw_only=True)
 class Context:
-    """A replica's view of the run. The engine updates `shared`, `state` and `feedback` before each call."""
+    """A replica's view of the run, which `setup` is given. To test a stage without the engine, make one yourself.
+
+    Attributes:
+        replica, replicas: This replica's index, and the most that the stage could have when it started.
+        threads, device, seed: Its thread count, `"cpu"` or `"gpu"`, and the run's seed.
+        shared: The run's shared value, or in a race the input.
+        state: A dict that this replica keeps until the race on that input ends.
+
+    >>> context = Context(seed=1)
+    >>> context.record(loss=0.5)
+    >>> context.effects.figures
+    [{'loss': 0.5}]
+    """
 
     replica: int = 0
     replicas: int = 1
@@ -94,19 +122,23 @@ class Context:
         return self.feedback.get(name, (0, None))[1]
 
     def version(self, name: str) -> int:
+        """How often a feedback had been published when this call was sent."""
         return self.feedback.get(name, (0, None))[0]
 
     def publish(self, name: str, value: Any, score: float | None = None) -> None:
-        """Send a value backwards. It is copied when the call returns."""
+        """Send a value backwards. With a `score`, it replaces only a value whose score is no higher."""
         self.effects.published.append((name, value, None if score is None else float(score)))
 
     def set_weight(self, weight: float) -> None:
+        """Change the stage's share of contended cores, for the rest of the scope."""
         if not 0 <= weight < math.inf:
             raise ValueError(f"a weight must be finite and not negative, not {weight}")
         self.effects.weight = float(weight)
 
     def record(self, **figures: float | str) -> None:
+        """Send numbers to the progress display, the event log and the report."""
         self.effects.figures.append(figures)
 
     def warn(self, text: str) -> None:
+        """Print a line on the driver's stderr, once."""
         self.effects.warnings.append(text)

@@ -10,7 +10,6 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
 from hybrid.rl.settings import Preset
-from hybrid.runs.folder import saved_state
 
 FORMAT_VERSION = 1
 STAGE = "learn"
@@ -65,5 +64,5 @@ class Checkpoint:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:
-    data = saved_state(folder, STAGE)
-    return None if data is None else Checkpoint.from_bytes(data, f"the checkpoint in {folder}")
+    path = folder / "state" / f"{STAGE}.bin"
+    return Checkpoint.from_bytes(path.read_bytes(), f"the checkpoint in {folder}") if path.is_file() else None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from hybrid.cluster.kernels import Kernels
+from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
+from hybrid.pipelines import Positional, RunConfig
 from hybrid.rl.physics import Backend
 from hybrid.rl.presets import preset_settings
 from hybrid.rl.settings import Algorithm, PPOSettings, Preset, SACSettings, Settings
-from hybrid.runs.config import Positional, RunConfig
 
 Device = Literal["auto", "cpu", "cuda", "rocm", "mps", "xpu"]
 
@@ -80,7 +80,7 @@ class RLConfig(RunConfig):
     preset: Literal["auto", "cpu", "gpu"] = "auto"
     """Which hyperparameters to start from. auto follows the learner's device; a resumed run keeps its own."""
     kernels: Kernels = "auto"
-    """tuned: a CUDA graph and TF32, or on a CPU torch.compile. auto takes it on a GPU, if it agrees with plain."""
+    """tuned: a CUDA graph and TF32, or on a CPU torch.compile. auto picks tuned on a GPU if it agrees with plain."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the hidden layers in training. auto takes bfloat16 where it is faster."""
     compile: Literal["auto", "on", "off"] = "auto"
@@ -97,7 +97,7 @@ class RLConfig(RunConfig):
     horizon: int | None = None
     """Steps per environment in each rollout."""
     hidden: tuple[int, ...] | None = None
-    """Widths of the actor's hidden layers, such as 256,128; in ppo and appo the critic's too. flashsac: of blocks."""
+    """Widths of the actor's hidden layers (flashsac: blocks), such as 256,128. In ppo and appo, the critic's too."""
     gamma: float | None = None
     """The discount."""
     learning_rate: float | None = None
@@ -147,7 +147,7 @@ class RLConfig(RunConfig):
     action_range: float | None = None
     """fastsac, flashsac: how far actions reach, in halves of their bounds' range, or in units if there is none."""
     n_step: int | None = None
-    """fastsac, flashsac: rewards that are summed before a critic's own estimate stands for the rest."""
+    """fastsac, flashsac: rewards that are summed before bootstrapping from the critics."""
     short_episodes: int | None = None
     """fastsac, flashsac: a time limit in steps for three environments in four, which are not scored. 0 sets none."""
     noise_hold: int | None = None
@@ -194,7 +194,7 @@ class RLConfig(RunConfig):
         return {name: value for name, value in values.items() if value is not None}
 
     def settings(self, preset: Preset, cores: int = 1, tuned_as: str | None = None) -> Settings:
-        """The preset for so many collecting cores, with whatever this config overrides."""
+        """The preset, sized for `cores` collecting cores, with this config's overrides applied."""
         defaults = preset_settings(tuned_as or self.task, self.algo, preset, cores, self.steps, self.envs)
         endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
         settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import UsageError
+from hybrid.pipelines import Positional, build_config
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.physics import Backend
 from hybrid.rl.report import evaluation_html
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.environments import Environments
 from hybrid.rl.tasks.task import Task
-from hybrid.runs.config import Positional, build_config
 
 _MOST_EPISODES = 4096
 
@@ -72,7 +72,18 @@ class Evaluation:
 
 
 def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options: Any) -> Evaluation:
-    """Run `policy.onnx` on the task as it was trained, randomisation included. `options` are `EvalConfig`'s fields."""
+    """Score a run's `policy.onnx` on the task that it was trained on, randomisation included.
+
+    Args:
+        run: The run folder.
+        task: Needed if the task is your own: its class, or `FILE.py:Class`.
+        options: The flags of `hybrid eval`, such as `episodes` and `video`.
+
+    >>> from hybrid.rl import train
+    >>> training = train("InvertedPendulum-v5", steps=1024, out="runs/short", executor="inline", quiet=True)
+    >>> evaluate(training.folder, episodes=3).episodes
+    3
+    """
     config = build_config(EvalConfig, {"run": run, **options})
     policy = ExportedPolicy(config.run)
     info = policy.info

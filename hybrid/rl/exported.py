@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
+from hybrid.extras import require_extra
 from hybrid.rl.arrays import Array
 
 FORMAT_VERSION = 1

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
-from hybrid.runs.folder import RunFolder
-from hybrid.runs.tables import csv_text
+from hybrid.pipelines import RunFolder
+from hybrid.tables import csv_text
 
 Row = dict[str, float]
 
@@ -16,14 +16,14 @@ COLUMNS = (
     *("policy_lag", "kl", "policy_loss", "value_loss", "grad_norm", "learning_rate", "action_std", "skipped_steps"),
     *("gradient_steps", "q", "entropy", "temperature", "reward_scale"),
 )
-"""Those of every algorithm. A task's own measures are added to these."""
+"""The columns of all the algorithms together. A task's own measures are added to these."""
 
 _COUNTS = ("steps", "updates", "diverged", "skipped_steps", "gradient_steps")
 _WRITE_EVERY = 2.0
 
 
 class MetricsLog:
-    """Runs in the driver. `history` is what the checkpoint holds; rows that a crash orphaned are dropped."""
+    """Runs in the driver. `history` is the checkpoint's rows; any logged after that checkpoint are dropped."""
 
     def __init__(self, folder: RunFolder, history: Sequence[Row]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -71,7 +71,7 @@ class MetricsLog:
             ]
             header = csv_text(columns, [])
             self._lines += csv_text(columns, fresh).removeprefix(header).splitlines(keepends=True)
-            self._folder.outputs.write("metrics.csv", header + "".join(self._lines))
+            self._folder.write("metrics.csv", header + "".join(self._lines))
         self._written = time.monotonic()
 
     def __enter__(self) -> Self:

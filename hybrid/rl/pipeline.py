@@ -8,25 +8,26 @@ from functools import partial
 
 from hybrid.pipelines import Pipeline
 from hybrid.rl.checkpoint import STAGE
-from hybrid.rl.job import Job, learner_threads
+from hybrid.rl.experiment import Experiment, learner_threads
 from hybrid.rl.report import description
 from hybrid.rl.stages import WEIGHTS, Collect, Learn
 
 
-def build(job: Job) -> Pipeline:
+def build(experiment: Experiment) -> Pipeline:
     return (
-        Pipeline("rl", settings=job.task.name)
-        .source(Collect(job), replicas=job.collectors, needs=job.task.needs)
+        # No settings here, since `origin.resuming` decides whether a checkpoint may be resumed.
+        Pipeline("rl", settings={})
+        .source(Collect(experiment), replicas=experiment.collectors, needs=experiment.task.needs)
         .stage(
-            Learn(job),
+            Learn(experiment),
             name=STAGE,
-            replicas=job.config.learners,
-            gang=job.config.learners > 1,
-            cpus=partial(learner_threads, job.config),
-            gpus=job.learner_gpus,
-            memory=job.learner_memory,
-            save_every=job.checkpoint_seconds,
+            replicas=experiment.config.learners,
+            gang=experiment.config.learners > 1,
+            cpus=partial(learner_threads, experiment.config),
+            gpus=experiment.learner_gpus,
+            memory=experiment.learner_memory,
+            save_every=experiment.checkpoint_seconds,
         )
-        .describe(**description(job.config, job.settings.steps))
-        .feedback(WEIGHTS, STAGE, "collect", lag=job.settings.max_lag)
+        .describe(**description(experiment.config, experiment.settings.steps))
+        .feedback(WEIGHTS, STAGE, "collect", lag=experiment.settings.max_lag)
     )

@@ -58,7 +58,7 @@ class SquashedPolicy(Policy):
     """SAC's: the tanh of a Gaussian whose deviation depends on the state."""
 
     spread: Layer | None
-    """From features to what tanh maps into `log_std_range`. None before any training, when actions are random."""
+    """From features to the raw log-deviation, which tanh maps into `log_std_range`. None while actions are random."""
     log_std_range: tuple[float, float]
     squash = Activation("tanh")
 

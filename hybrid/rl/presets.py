@@ -13,7 +13,7 @@ _PPO_WALK: dict[str, Any] = {
     "lam": 0.9,
     "entropy": 0.003,
 }
-# With a heavier discount these learn to dive forwards: the speed pays now, and the fall costs only later.
+# With a lower gamma, Hopper and Walker2d learn to dive forwards: speed pays now, and the fall costs only later.
 _PPO_BALANCE: dict[str, Any] = {"envs": 32, "horizon": 128, "initial_std": 0.7, "epochs": 8, "entropy": 0.003}
 
 # What each task changes.
@@ -40,7 +40,7 @@ _SAC_GPU: dict[Algorithm, dict[str, Any]] = {
 _MOST_ENVS, _MOST_BATCH, _MOST_REPLAY = 4096, 8192, 2_000_000
 # Larger rounds learn less from each step, so the default budget grows with them, up to this many times.
 _LONGEST_BUDGET = 10
-# No budget is cut into fewer rounds than this, or than the task's own tuning has.
+# Scaling up must leave at least this many rounds in the budget, or as many as the `cpu` preset has if that is fewer.
 _LEAST_ROUNDS = 500
 
 _SAC_CPU: dict[Algorithm, dict[str, Any]] = {
@@ -50,7 +50,7 @@ _SAC_CPU: dict[Algorithm, dict[str, Any]] = {
 # Narrower blocks than these would be narrower than a walking robot's observations.
 _FLASHSAC_WALK: dict[str, Any] = {"hidden": (64,), "critic_hidden": (64,), "temperature": 0.005}
 # No fall ends these tasks' episodes, so replay would fill with a robot that lies on its back.
-# Noise that is held throws it there more often, and FlashSAC may then settle for running on its head.
+# Holding the exploration noise flips it more often, and FlashSAC may then settle for running on its head.
 _SAC_RUN: dict[str, Any] = {"gamma": 0.98, "short_episodes": 40, "warmup": 30_000, "noise_hold": 1}
 # A joint's target must reach further from the default pose than one unit, which is 0.25 rad.
 _SAC_WALK: dict[str, Any] = {"steps": 2_000_000, "action_range": 1.5, "learning_rate": 2e-3}
@@ -63,7 +63,7 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
         "n_step": 5,
         "action_range": 0.5,
-        # With quicker targets or fewer steps, a policy that has balanced now and then drifts off the rail again.
+        # With a higher tau or fewer gradient steps, a policy that already balances sometimes drifts off the rail again.
         "tau": 0.02,
         "update_ratio": 2.0,
         "anneal_steps": 50_000,
@@ -83,7 +83,7 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
 def preset_settings(
     task: str, algo: Algorithm, preset: Preset, cores: int = 1, steps: int | None = None, envs: int | None = None
 ) -> Settings:
-    """`cpu` is a task's own tuning. `gpu` is that with wide networks, and its environments on each of `cores`.
+    """`cpu` is a task's own tuning. `gpu` widens the networks, and multiplies the environments by up to `cores`.
 
     `steps` and `envs` are the user's, if given. The rest is sized to go with them.
     """

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hybrid.console import duration
 from hybrid.rl.config import RLConfig
 from hybrid.rl.metrics import COLUMNS, Row
-from hybrid.runs.report import Html, Line, Subject, chart, facts, fragment, tag
-from hybrid.runs.series import Series
-from hybrid.runs.wording import duration
+from hybrid.runs.report import Html, Line, Series, Subject, chart, facts, fragment, tag
 
 # A budget beyond this stands for no end.
 _ENDLESS = 2**53

@@ -12,7 +12,7 @@ import numpy as np
 from hybrid.pipelines import Artifacts, Context, Stop
 from hybrid.rl import exported
 from hybrid.rl.checkpoint import Checkpoint
-from hybrid.rl.job import Job
+from hybrid.rl.experiment import Experiment
 from hybrid.rl.metrics import Row
 from hybrid.rl.policy import Policy
 from hybrid.rl.rollout import Collector, Rollout
@@ -30,15 +30,15 @@ class Weights:
 class Collect:
     """Holds a share of the environments, and gives one rollout per call from the latest weights."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
 
     def setup(self, context: Context) -> None:
         self.context = context
         # Neither a resumed run nor a replacement worker may replay the noise of the one before.
-        rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.job.earlier_updates])
-        count = len(range(context.replica, self.job.settings.envs, context.replicas))
-        self.collector = Collector.start(self.job.task.open(count, rng), self.job.settings, rng)
+        rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.experiment.earlier_updates])
+        count = len(range(context.replica, self.experiment.settings.envs, context.replicas))
+        self.collector = Collector.start(self.experiment.task.open(count, rng), self.experiment.settings, rng)
 
     def __call__(self) -> Rollout:
         weights: Weights = self.context.latest(WEIGHTS)
@@ -48,11 +48,11 @@ class Collect:
 class Learn:
     """Updates the policy once a round of rollouts has arrived, and gives a row of metrics for it.
 
-    In a gang, every member keeps the same history, so all agree on when to stop. The first speaks for them.
+    In a gang, every member keeps the same history, so all agree on when to stop. Only rank 0 gives results.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
 
     def setup(self, context: Context) -> None:
         import torch
@@ -62,25 +62,29 @@ class Learn:
         from hybrid.rl.learning.rendezvous import join_team
         from hybrid.rl.learning.tuning import Tuner
 
-        job, self.context = self.job, context
+        experiment, self.context = self.experiment, context
         torch.set_num_threads(context.threads)
-        device = choose_device(job.config, granted_gpu=context.device == "gpu")
+        device = choose_device(experiment.config, granted_gpu=context.device == "gpu")
         self.team = join_team(context.replica, context.replicas, context.rendezvous, device)
-        mode = Tuner(job.config, job.shapes, job.settings, device).choose(context.warn, context.restarts)
-        self.learner = ALGORITHMS[job.config.algo](job.shapes, job.settings, context.seed, device, self.team)
-        if job.networks:
+        mode = Tuner(experiment.config, experiment.shapes, experiment.settings, device).choose(
+            context.warn, context.restarts
+        )
+        self.learner = ALGORITHMS[experiment.config.algo](
+            experiment.shapes, experiment.settings, context.seed, device, self.team
+        )
+        if experiment.networks:
             # The temperature and the scale of returns belong to the earlier reward.
             fresh = (
                 "modules/temperature",
                 "modules/returns",
-                *["modules/actor.log_std"] * bool(job.config.initial_std),
+                *["modules/actor.log_std"] * bool(experiment.config.initial_std),
             )
-            taken = {name: array for name, array in job.networks.learner.items() if not name.startswith(fresh)}
+            taken = {name: array for name, array in experiment.networks.learner.items() if not name.startswith(fresh)}
             self.learner.restore(self.learner.state() | taken)
         self.learner.use(mode)
         if device != "cpu":
             context.record(device=device, kernels=str(mode))
-        names = ("episode_return", "episode_length", "survival", *job.shapes.measures)
+        names = ("episode_return", "episode_length", "survival", *experiment.shapes.measures)
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=_RECENT_EPISODES) for name in names}
         self.history: list[Row] = []
         self.waiting: list[Rollout] = []
@@ -88,7 +92,7 @@ class Learn:
         self._publish()
 
     def __call__(self, rollouts: list[Rollout]) -> list[Row | Stop | None]:
-        # Shares are uneven only once collectors have failed for good, and no member may then update alone.
+        # Members get unequal shares only after a collector fails for good. All take the smallest, to stay in step.
         usable = len(rollouts) if self._finished() else min(self.team.share(len(rollouts)))
         results = [self._take(rollout) for rollout in rollouts[:usable]]
         spoken = results if self.team.rank == 0 else []
@@ -98,7 +102,7 @@ class Learn:
         if self._finished():
             return Stop(None)
         self.waiting.append(rollout)
-        if len(self.waiting) < self.job.collectors // self.team.size:
+        if len(self.waiting) < self.experiment.collectors // self.team.size:
             return None
         rollouts, self.waiting = self.waiting, []
         tallies = [self._tally(rollout) for rollout in rollouts]
@@ -121,7 +125,7 @@ class Learn:
         return {
             "steps": rollout.reward.size,
             "diverged": rollout.diverged,
-            # After a restart from a checkpoint, a rollout may come from a policy that has been forgotten.
+            # After a restart from a checkpoint, a rollout's policy may be newer than the learner's.
             "lag": max(self.learner.updates - rollout.policy_version, 0),
             "episodes": {name: values[whole].tolist() for name, values in rollout.episodes.items()},
         }
@@ -143,7 +147,7 @@ class Learn:
             **figures,
         }
         self.history.append(row)
-        shown = ("steps", "episode_return", *self.job.shapes.measures)
+        shown = ("steps", "episode_return", *self.experiment.shapes.measures)
         self.context.record(**{name: row[name] for name in shown if math.isfinite(row[name])})
         if row["diverged"]:
             self.context.warn("a simulation diverged and was restarted; metrics.csv counts them")
@@ -154,11 +158,13 @@ class Learn:
     def _finished(self) -> bool:
         if not self.history:
             return False
-        config, last = self.job.config, self.history[-1]
+        config, last = self.experiment.config, self.history[-1]
         has_window = len(self.recent["episode_return"]) == _RECENT_EPISODES
         return (
-            last["steps"] >= self.job.settings.steps
-            or (config.time_limit is not None and last["seconds"] - self.job.earlier_seconds >= config.time_limit)
+            last["steps"] >= self.experiment.settings.steps
+            or (
+                config.time_limit is not None and last["seconds"] - self.experiment.earlier_seconds >= config.time_limit
+            )
             or (config.target_return is not None and has_window and last["episode_return"] >= config.target_return)
         )
 
@@ -166,12 +172,14 @@ class Learn:
         columns = tuple(self.history[-1]) if self.history else ()
         table = np.array([[row.get(name, math.nan) for name in columns] for row in self.history], float)
         recent = {name: list(map(float, values)) for name, values in self.recent.items()}
-        checkpoint = Checkpoint(self.job.preset, self.learner.state(), columns, table, recent, self.job.origin)
+        checkpoint = Checkpoint(
+            self.experiment.preset, self.learner.state(), columns, table, recent, self.experiment.origin
+        )
         description = {
             "format_version": exported.FORMAT_VERSION,
-            "algo": self.job.config.algo,
+            "algo": self.experiment.config.algo,
             "steps": int(self.history[-1]["steps"]) if self.history else 0,
-            **self.job.description,
+            **self.experiment.description,
         }
         files: dict[str, bytes | str] = {
             "policy.onnx": self.learner.policy().to_onnx(),
@@ -182,8 +190,11 @@ class Learn:
     def restore(self, state: bytes) -> None:
         checkpoint = Checkpoint.from_bytes(state)
         self.learner.restore(checkpoint.learner)
-        if checkpoint.origin.get("learning_rate") != self.job.origin["learning_rate"] and self.job.is_new_rate:
-            self.learner.learning_rate.fill_(self.job.settings.learning_rate)
+        if (
+            checkpoint.origin.get("learning_rate") != self.experiment.origin["learning_rate"]
+            and self.experiment.is_new_rate
+        ):
+            self.learner.learning_rate.fill_(self.experiment.settings.learning_rate)
         self.history = checkpoint.rows()
         for name, values in self.recent.items():
             values.extend(checkpoint.recent.get(name, ()))

@@ -1,31 +1,33 @@
 """`train`: from a config to a run folder with a policy in it."""
 
-import contextlib
 import platform
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hybrid.cluster.frameworks import require_extra
-from hybrid.cluster.machine import Machine, local_machine
-from hybrid.cluster.session import Session
-from hybrid.errors import HybridError
-from hybrid.pipelines import Outcome
+from hybrid.errors import HybridError, UsageError
+from hybrid.extras import require_extra
+from hybrid.pipelines import (
+    Machine,
+    Outcome,
+    RunFolder,
+    RunSession,
+    build_config,
+    open_run,
+)
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.config import RLConfig
+from hybrid.rl.experiment import Experiment, check_fit, collecting_cores, count_collectors
 from hybrid.rl.exported import ExportedPolicy
-from hybrid.rl.job import Job, check_fit, collecting_cores, count_collectors
 from hybrid.rl.metrics import MetricsLog, Row
 from hybrid.rl.origin import resuming, stored_identity
 from hybrid.rl.pipeline import build
 from hybrid.rl.report import training_html
 from hybrid.rl.settings import Preset
-from hybrid.rl.tasks.catalogue import find_task, inspect_task
-from hybrid.rl.tasks.task import Task
-from hybrid.runs.config import build_config
-from hybrid.runs.devices import within_support
-from hybrid.runs.folder import RunFolder, check_identity, default_folder
+from hybrid.rl.tasks.catalogue import TaskSource, find_task, inspect_task
+from hybrid.rl.tasks.task import Shapes, Task
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,13 @@ class Training:
     """A finished run."""
 
     folder: Path
-    policy: ExportedPolicy
     metrics: list[Row] = field(repr=False)
     """The rows of `metrics.csv`."""
     summary: dict[str, Any] = field(repr=False)
+
+    @cached_property
+    def policy(self) -> ExportedPolicy:
+        return ExportedPolicy(self.folder)
 
     @property
     def steps(self) -> int:
@@ -52,51 +57,65 @@ class Training:
 
 
 def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
-    """Train a policy. `task` is a name, as on the command line, or a `Task` class; `options` are `RLConfig`'s fields.
+    """Train a policy, and export it.
 
-    >>> policy = train("HalfCheetah-v5", algo="appo", steps=1_000_000).policy  # doctest: +SKIP
+    Args:
+        task: A name, as on the command line, or a `Task` class.
+        options: The flags of `hybrid run rl`, such as `algo`, `steps` and `out`.
+
+    Returns:
+        A `Training`, whose `policy` maps observations to actions.
+
+    >>> training = train("InvertedPendulum-v5", steps=2048, out="runs/pendulum", executor="inline", quiet=True)
+    >>> training.steps, training.policy([[0.0, 0.1, 0.0, 0.0]]).shape
+    (2048, (1, 1))
     """
     require_extra("rl", "torch", "onnx", "onnxruntime", "safetensors", "tensorboard")
     given = vars(task) if isinstance(task, RLConfig) else {"task": task.__name__ if isinstance(task, type) else task}
     config = build_config(RLConfig, given | options)
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     shapes, description = inspect_task(source)
-    config = within_support(config, "torch") if config.device == "auto" else config
-    with contextlib.ExitStack() as stack:
-        machine, is_local = local_machine(config.cpus, config.gpus), True
-        if config.executor == "ray":
-            # A cluster is joined here, since the preset depends on what it has. The engine then finds it joined.
-            session = stack.enter_context(contextlib.closing(Session(config.address, config.cpus, config.gpus)))
-            machine, is_local = session.machine, session.is_private
-        source = source if is_local else source.portable()
-        preset = _preset(config, machine, is_local)
+    if config.force:
+        raise UsageError("--force would replace a trained policy: give another --out, or delete this one")
+    with open_run(config, framework="torch" if config.device == "auto" else None) as session:
+        config = session.config
+        experiment = _plan(session, source.portable() if session.on_cluster else source, shapes, description)
+        check_fit(experiment, session.machine)
+        if config.out and (config.out / "run.json").exists():
+            RunFolder.open(config.out, "rl", experiment.identity(), dry_run=True)
+        experiment = resuming(experiment, config.out)
+        folder = session.folder("rl", experiment.identity())
+        history = _history(folder.path)
+        if config.dry_run:
+            done = int(history[-1]["steps"]) if history else 0
+            print(f"would train from step {done:,} to {max(done, experiment.settings.steps):,}")
+            return Training(folder.path, history, {})
+        with MetricsLog(folder, history) as log:
 
-        def planned(tuned_as: str) -> Job:
-            settings = config.settings(preset, collecting_cores(config, machine), tuned_as)
-            collectors = count_collectors(config, settings, machine)
-            return Job(config, preset, settings, collectors, source, shapes, description)
+            def on_result(outcome: Outcome) -> None:
+                for row in filter(None, outcome.values):
+                    log.add(row)
 
-        job, general = planned(source.tuned_as), planned(config.task)
-        # A folder may hold a derived task that was trained with the general preset, and must keep that network.
-        stored = stored_identity(config.out).get("network") if config.out else None
-        job = general if stored == general.identity()["network"] != job.identity()["network"] else job
-        check_fit(job, machine)
-        if config.out:
-            check_identity(config.out, "rl", job.identity())
-        job = resuming(job, config.out)
-        out = config.out or default_folder("rl")
-        folder = stack.enter_context(RunFolder.open(out, "rl", config, job.identity()))
-        history = _history(out)
-        log = stack.enter_context(MetricsLog(folder, history))
-
-        def on_result(outcome: Outcome) -> None:
-            for row in filter(None, outcome.values):
-                log.add(row)
-
-        run = build(job).run(config=config, out=folder, on_result=on_result)
+            run = build(experiment).run(config=config, out=folder, on_result=on_result)
     if run.status != "done":
         raise HybridError(f"training failed: {run.failures[0].traceback or run.failures[0].error}")
-    return Training(out, ExportedPolicy(out), log.rows, run.summary)
+    return Training(folder.path, log.rows, run.summary)
+
+
+def _plan(session: RunSession[RLConfig], task: TaskSource, shapes: Shapes, description: dict[str, Any]) -> Experiment:
+    config, machine = session.config, session.machine
+    preset = _preset(config, machine, is_local=not session.on_cluster)
+
+    def tuned_as(name: str) -> Experiment:
+        settings = config.settings(preset, collecting_cores(config, machine), name)
+        return Experiment(
+            config, preset, settings, count_collectors(config, settings, machine), task, shapes, description
+        )
+
+    # A subclass gets its base task's preset, unless the folder's network was trained with the general preset.
+    tuned, general = tuned_as(task.tuned_as), tuned_as(config.task)
+    stored = stored_identity(config.out).get("network") if config.out else None
+    return general if stored == general.identity()["network"] != tuned.identity()["network"] else tuned
 
 
 def _history(out: Path) -> list[Row]:

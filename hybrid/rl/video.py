@@ -12,8 +12,9 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
+from hybrid.extras import require_extra
+from hybrid.files import write_atomically
 from hybrid.rl.arrays import Array
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.physics.mjcf import compile_model
@@ -21,7 +22,6 @@ from hybrid.rl.tasks.adapter import GymnasiumTask
 from hybrid.rl.tasks.catalogue import TaskSource
 from hybrid.rl.tasks.environments import Environments
 from hybrid.rl.tasks.task import MujocoTask
-from hybrid.runs.files import write_atomically
 
 _WIDTH, _HEIGHT, _FRAME_RATE = 640, 368, 25
 _INSTALL = "install EGL (apt install libegl1 libgl1-mesa-dri) or OSMesa (apt install libosmesa6, and MUJOCO_GL=osmesa)"
@@ -43,7 +43,7 @@ def film(source: TaskSource, policy: ExportedPolicy, seed: int, path: Path) -> N
         frames = _gymnasium_frames(task, policy, stride)
     else:
         raise UsageError(f"--video: {source.name} is not a MujocoTask, so there is nothing to draw")
-    # ffmpeg reads meaning into some file names, so it never sees the user's.
+    # ffmpeg treats some file names specially, so it writes to a name of ours and the result is copied.
     with tempfile.TemporaryDirectory() as scratch:
         movie = Path(scratch, "episode.mp4")
         with imageio.get_writer(movie, fps=1 / (stride * dt), macro_block_size=2) as writer:

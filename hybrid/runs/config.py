@@ -13,15 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+from hybrid.console import shortened
 from hybrid.errors import UsageError
-from hybrid.runs.lasting import lasting
-from hybrid.runs.wording import shortened
+from hybrid.jobpaths import persistent_path
 
 T = TypeVar("T")
 Positional = Annotated[T, "positional"]
 """Marks a field that the command line takes without a flag."""
 Secret = Annotated[T, "secret"]
 """Marks a field that is never written down. The variable HYBRID_NAME may give it."""
+
+ONE_RUN = ("force", "dry_run")
+"""These say what to do this once, so `config.yaml` does not keep them."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}(\.\d{3})+\s*")
@@ -30,7 +33,11 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """What every run takes."""
+    """What every run takes. Derive a pipeline's config from it, and its fields become flags and keywords too.
+
+    >>> RunConfig(cpus=4).cpus
+    4
+    """
 
     out: Path | None = None
     """The run folder. The same command with the same folder resumes."""
@@ -48,6 +55,10 @@ class RunConfig:
     """Seconds after which a worker that is still on one item counts as hung, and is replaced."""
     quiet: bool = False
     """Print no progress."""
+    force: bool = False
+    """Do every input again, whatever the run folder holds."""
+    dry_run: bool = False
+    """Say which inputs would be done and why, and write nothing."""
 
     def __post_init__(self) -> None:
         for name, least in (("cpus", 1), ("gpus", 0), ("seed", 0)):
@@ -61,7 +72,7 @@ class RunConfig:
         if self.address and self.executor == "inline":
             raise UsageError("--address needs Ray: leave out --executor inline")
         if isinstance(self.out, str | os.PathLike):
-            object.__setattr__(self, "out", lasting(Path(self.out)))
+            object.__setattr__(self, "out", persistent_path(Path(self.out)))
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,8 @@ class Field:
     default: Any
     """`dataclasses.MISSING` if the field is required."""
     secret: bool = False
+    common: str | None = None
+    """The field of `RunConfig` that it stands for."""
 
     @property
     def flag(self) -> str:
@@ -94,11 +107,11 @@ class Field:
             return _convert(self.kind, value, place)
         values = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
         if self.takes_commas:
-            values = [part for one in values for part in (_split(one) if isinstance(one, str) else [one])]
+            values = [part for value in values for part in (_split(value) if isinstance(value, str) else [value])]
         groups = (text for text in values[1:] if self.kind is int and re.fullmatch(r"0\d\d", str(text)))
         if group := next(groups, None):
             raise UsageError(f'{place}: "{group}" looks like the end of a number; write thousands with no comma')
-        return self.container(_convert(self.kind, one, place) for one in values)
+        return self.container(_convert(self.kind, value, place) for value in values)
 
 
 def _split(text: str) -> list[str]:
@@ -119,22 +132,76 @@ def refuse_url(path: Path | str, place: str) -> None:
         raise UsageError(f"{place}: {shortened(str(path), 80)} is a URL; give a path on a disk that this machine has")
 
 
+def common_fields(config_type: Any) -> dict[str, str]:
+    """Its fields that stand for `RunConfig`'s, each with its name there.
+
+    A subclass that declares `cpus` again gives it another default. One that declares `force` means its own by it.
+    """
+    ours, common = RunConfig.__dataclass_fields__, {}
+    for field in dataclasses.fields(config_type):
+        if "common" in field.metadata:
+            common[field.name] = field.metadata["common"]
+        elif issubclass(config_type, RunConfig) and field.name in ours:
+            common |= {field.name: field.name} if field.name not in ONE_RUN or field is ours[field.name] else {}
+    return common
+
+
+def run_config(config: Any) -> RunConfig:
+    """The part of a pipeline's config that the engine obeys."""
+    return RunConfig(**{common: getattr(config, name) for name, common in common_fields(type(config)).items()})
+
+
+def with_options(config: T, options: Mapping[str, Any]) -> T:
+    if not options:
+        return config
+    names = {common: name for name, common in common_fields(type(config)).items()}
+    values = {name: getattr(config, name) for name in config_fields(type(config))}
+    return build_config(type(config), values | {names.get(name, name): value for name, value in options.items()})
+
+
+def with_run_flags(own_type: Any) -> type:
+    """A config with a user's fields and those of every run. Where both have a name, ours gets the prefix `run_`."""
+    own_type = own_type or RunConfig
+    common = common_fields(own_type)
+    missing = [field for field in dataclasses.fields(RunConfig) if field.name not in common.values()]
+    if not missing:
+        return typing.cast(type, own_type)
+    own = {field.name: field for field in dataclasses.fields(own_type) if field.init}
+    hints = typing.get_type_hints(own_type, include_extras=True)
+
+    def copied(field: dataclasses.Field[Any], stands_for: str | None) -> Any:
+        metadata = {"common": stands_for} if stands_for else {}
+        return dataclasses.field(default=field.default, default_factory=field.default_factory, metadata=metadata)
+
+    # One seed serves both.
+    common = common | {"seed": "seed"}
+    fields = [(name, hints[name], copied(field, common.get(name))) for name, field in own.items()]
+    for field in missing:
+        if not (field.name == "seed" and "seed" in own):
+            name = f"run_{field.name}" if field.name in own else field.name
+            fields.append((name, field.type, copied(field, field.name)))
+    namespace = {"__post_init__": run_config, "documented_by": own_type}
+    return dataclasses.make_dataclass("Config", fields, namespace=namespace, frozen=True, kw_only=True)
+
+
 def config_fields(config_type: type) -> dict[str, Field]:
     hints = typing.get_type_hints(config_type, include_extras=True)
-    fields = {}
+    fields, common = {}, common_fields(config_type)
     for field in dataclasses.fields(config_type):
         if not field.init:
             continue
         (kind, marks), optional, container = _unmarked(hints[field.name]), False, None
         if _is_union(kind) and type(None) in typing.get_args(kind):
             optional = True
-            kind = typing.Union[tuple(one for one in typing.get_args(kind) if one is not type(None))]  # noqa: UP007
+            kind = typing.Union[tuple(option for option in typing.get_args(kind) if option is not type(None))]  # noqa: UP007
         kind, inner_marks = _unmarked(kind)
         positional, secret = (mark in (*marks, *inner_marks) for mark in ("positional", "secret"))
         if typing.get_origin(kind) in (tuple, list):
             container, kind = typing.get_origin(kind), typing.get_args(kind)[0]
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        fields[field.name] = Field(field.name, kind, container, optional, positional, default, secret)
+        fields[field.name] = Field(
+            field.name, kind, container, optional, positional, default, secret, common.get(field.name)
+        )
     return fields
 
 
@@ -202,7 +269,15 @@ def unknown_setting(name: str, known: Iterable[str]) -> str:
 
 
 def build_config(config_type: type[T], values: Mapping[str, Any]) -> T:
-    """A config from loosely typed values: "4" becomes 4, and a lone "db.fasta" a tuple of one path."""
+    """A config from loosely typed values, such as a function's keywords. A bad one raises `UsageError`.
+
+    Args:
+        config_type: A dataclass.
+        values: By field. "4" becomes 4, and a lone "db.fasta" a tuple of one path.
+
+    >>> build_config(RunConfig, {"cpus": "4"}).cpus
+    4
+    """
     fields = config_fields(config_type)
     for name in values:
         if name not in fields:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hybrid.errors import UsageError
-from hybrid.runs.config import config_fields, unknown_setting
+from hybrid.runs.config import ONE_RUN, config_fields, unknown_setting
 from hybrid.runs.secrets import is_secret
 from hybrid.textio import read_blocks
 
@@ -19,13 +19,15 @@ _BLANKS = re.compile(r"(?<=:)[\t\xa0]+|(?<![\t\xa0 ])[\t\xa0 ]+(?=\r?$|#)", re.M
 
 def config_text(config: Any) -> str:
     given = ((field, getattr(config, name)) for name, field in config_fields(type(config)).items())
-    values = {field.name: simple(value) for field, value in given if not is_secret(field, value)}
+    values = {
+        field.name: simple(value) for field, value in given if not (is_secret(field, value) or field.common in ONE_RUN)
+    }
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def simple(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        return [simple(one) for one in value]
+        return [simple(entry) for entry in value]
     if dataclasses.is_dataclass(value) or not isinstance(value, int | float | None):
         return str(value)
     return value
@@ -55,7 +57,7 @@ def read_config(path: Path, config_type: type) -> dict[str, Any]:
         if name in values:
             raise UsageError(f'{place}: "{name}" is set twice')
         is_list = isinstance(node, yaml.SequenceNode)
-        value = [_scalar(one, place) for one in node.value] if is_list else _scalar(node, place)
+        value = [_scalar(entry, place) for entry in node.value] if is_list else _scalar(node, place)
         size += sum(len(text or "") for text in (value if isinstance(value, list) else [value]))
         if size > _MOST_BYTES:
             raise UsageError(f"{place}: with its aliases written out, the file is over {_MOST_BYTES >> 20} MiB")

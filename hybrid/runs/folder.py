@@ -9,39 +9,30 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from hybrid.cluster.locks import SOFT_SUFFIX, lock_file
 from hybrid.errors import UsageError
+from hybrid.files import PARTIAL_PREFIX, SOFT_SUFFIX, lock_file, write_atomically
+from hybrid.jobpaths import persistent_path
+from hybrid.runs.codec import untagged
 from hybrid.runs.config import refuse_url
-from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
-from hybrid.runs.lasting import lasting
-from hybrid.runs.outputs import RECORD, Outputs, inside
-from hybrid.runs.plain import untagged
+from hybrid.runs.outputs import OWN_NAMES, Outputs, inside
 
 FORMAT_VERSION = 1
 _MARKER, _LOCK = "run.json", ".lock"
-OWN_NAMES = {
-    _MARKER,
-    _LOCK,
-    RECORD,
-    "config.yaml",
-    "events.jsonl",
-    "ledger.jsonl",
-    "summary.json",
-    "report.html",
-    "state",
-}
 # File managers and notebooks leave these in any folder that they show.
 _HARMLESS = {_LOCK, _LOCK + SOFT_SUFFIX, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 
 
-def default_folder(pipeline: str) -> Path:
+def default_folder(pipeline: str, create: bool = True) -> Path:
     """Create `runs/PIPELINE-TIMESTAMP`. Runs that start in the same second get a folder each."""
     stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
-    parent = lasting(Path("runs"))
+    parent = persistent_path(Path("runs"))
     path, count = parent / stem, 1
     while True:
         try:
-            path.mkdir(parents=True)
+            if create:
+                path.mkdir(parents=True)
+            elif path.exists():
+                continue
             return path
         except FileExistsError:
             count += 1
@@ -71,10 +62,18 @@ def saved_state(folder: Path, stage: str) -> bytes | None:
 
 
 class RunFolder:
-    """An open run folder. It is locked until `close`, or until the process ends."""
+    """An open run folder, for a pipeline that writes files of its own. It is locked until `close`.
 
-    def __init__(self, path: Path, lock: contextlib.ExitStack, inputs: Iterable[Path] = ()) -> None:
-        self.path, self.outputs = path, Outputs(path, inputs)
+    >>> from hybrid.pipelines import Pipeline
+    >>> with RunFolder.open("runs/lengths", "lengths") as folder:
+    ...     pipeline = Pipeline("lengths").stage(lambda batch: [len(word) for word in batch])
+    ...     run = pipeline.run(["ab", "c"], out=folder, executor="inline", quiet=True)
+    ...     print(folder.write("total.txt", str(sum(run.results))).read_text())
+    3
+    """
+
+    def __init__(self, path: Path, lock: contextlib.ExitStack, inputs: Iterable[Path], dry_run: bool) -> None:
+        self.path, self.outputs, self.is_dry_run = path, Outputs(path, inputs), dry_run
         self._lock = lock
         lock.callback(self.outputs.close)
         self.at_close: Callable[[], None] | None = None
@@ -83,54 +82,82 @@ class RunFolder:
     @classmethod
     def open(
         cls,
-        path: Path,
+        path: str | os.PathLike[str],
         pipeline: str,
-        config: Any = None,
         identity: Mapping[str, Any] | None = None,
         inputs: Iterable[Path] = (),
+        dry_run: bool = False,
     ) -> Self:
-        """Create a folder, or reopen one of the same pipeline and `identity`. Any other is refused untouched.
+        """Create a folder, or open one of the same pipeline. Any other is refused untouched, with a `UsageError`.
 
-        `inputs` are never replaced or removed, and a new folder is closed to whoever cannot read them.
+        Args:
+            path: The folder.
+            pipeline: The pipeline's name.
+            identity: Settings, as JSON, that a folder must share with this run.
+            inputs: Files that are never replaced or removed. A new folder is closed to whoever cannot read them.
+            dry_run: Check the folder, but create, lock and write nothing.
         """
         path, inputs = Path(path), [file for file in inputs if file.is_file()]
         refuse_url(path, "--out")
         marker = _marker(pipeline, identity or {})
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            _check(path, marker)
+            if not dry_run:
+                path.mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                _check(path, marker)
+            if dry_run:
+                return cls(path, contextlib.ExitStack(), inputs, dry_run)
             for name in OWN_NAMES:
                 inside(path, name)
             if not (path / _MARKER).exists():
                 _restrict(path, inputs)
-            folder = cls(path, _lock(path), inputs)
+            folder = cls(path, _lock(path), inputs, dry_run)
         except FileExistsError:
             raise UsageError(f"--out {path}: this is a file; name a folder") from None
         except OSError as error:
             raise UsageError(f"--out {path}: {error.strerror}") from None
         try:
-            _check(path, marker)  # Another run may have come and gone before the lock was ours.
-            for partial in path.rglob(f"{PARTIAL_PREFIX}*"):
-                partial.unlink()
-            folder.write(_MARKER, json.dumps(marker, indent=2) + "\n")
-            if config is not None:
-                from hybrid.runs.config_file import config_text
-
-                folder.write("config.yaml", config_text(config))
+            # A run may have started and ended between the first check and the lock.
+            _check(path, marker)
+            if not (path / _MARKER).exists():
+                folder.write_own(_MARKER, json.dumps(marker, indent=2) + "\n")
         except BaseException:
             folder.close()
             raise
         return folder
 
-    def write(self, name: str, data: bytes | str) -> Path:
+    def write(self, name: str, data: bytes | str, per_input: bool = False) -> Path:
+        """Write a file atomically, and return its path. If the user has edited the file, a copy is kept.
+
+        Args:
+            name: Its path in the folder.
+            data: Its content.
+            per_input: It belongs to one input, and is written by every run that has that input. After a run that does
+                not write it, it is listed as stale.
+        """
+        if not self.is_dry_run:
+            self.outputs.write(name, data, per_input)
+        return self.path / name
+
+    def remove(self, name: str) -> None:
+        """Remove a file, if it is there. If the user has edited it, a copy is kept."""
+        if not self.is_dry_run:
+            self.outputs.remove(name)
+
+    def keep(self, subfolder: str) -> None:
+        """Never list the files in this subfolder as stale, since later runs may use them."""
+        self.outputs.kept_folders.append(f"{subfolder}/")
+
+    def write_own(self, name: str, data: bytes | str) -> Path:
         write_atomically(inside(self.path, name), data)
         return self.path / name
 
-    def state(self, stage: str) -> bytes | None:
-        return saved_state(self.path, stage)
-
     def save_state(self, stage: str, state: bytes) -> None:
         write_atomically(_state_path(self.path, stage), state)
+
+    def set_states_aside(self) -> None:
+        for file in sorted(self.path.glob("state/*.bin")):
+            self.remove(f"state/{file.name}")
 
     def close(self) -> None:
         at_close, self.at_close = self.at_close, None
@@ -166,10 +193,11 @@ def _marker(pipeline: str, identity: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(marker, default=untagged)))
 
 
-def check_identity(path: Path, pipeline: str, identity: Mapping[str, Any]) -> None:
-    """Refuse a folder that `RunFolder.open` would refuse for what it holds, and write nothing."""
-    if path.is_dir():
-        _check(path, _marker(pipeline, identity))
+def stored_identity(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / _MARKER).read_bytes())["identity"])
+    except (OSError, ValueError, KeyError, TypeError):  # Opening the folder says what is wrong.
+        return {}
 
 
 def check_run_folder(path: Path) -> None:
@@ -200,7 +228,7 @@ def _check(path: Path, wanted: dict[str, Any]) -> None:
         return UsageError(f"--out {path}: {reason}; choose another folder")
 
     if not (path / _MARKER).exists():
-        names = (one.name for one in path.iterdir())
+        names = (entry.name for entry in path.iterdir())
         if foreign := sorted(name for name in names if name not in _HARMLESS and not name.startswith(PARTIAL_PREFIX)):
             raise refuse(f"it holds files that are not a run's, such as {foreign[0]}")
         return

@@ -4,17 +4,21 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+from hybrid.console import say
 from hybrid.errors import UsageError
-from hybrid.runs.content import file_digest
-from hybrid.runs.files import JsonLines, as_bytes, write_atomically
-from hybrid.runs.progress import say
+from hybrid.files import JsonLines, as_bytes, file_digest, write_atomically
 
 RECORD, KEPT = "written.jsonl", "kept"
+OWN_NAMES = {
+    *("run.json", ".lock", RECORD, "manifest.json", "config.yaml", "events.jsonl", "ledger.jsonl", "summary.json"),
+    *("report.html", "state"),
+}
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -29,20 +33,52 @@ class Outputs:
 
     def __init__(self, folder: Path, inputs: Iterable[Path] = ()) -> None:
         self._folder, self._inputs = folder, {path.resolve() for path in inputs}
+        self._prefix = f"{folder.resolve()}{os.sep}"
         self._record: JsonLines | None = None
+        self.kept_folders = [f"{KEPT}/"]
+        # In a new folder nothing can be stale, so no names are held.
+        self._claimed: set[str] | None = set() if (folder / "events.jsonl").exists() else None
 
-    def write(self, name: str, data: bytes | str) -> None:
+    def protect(self, files: Iterable[str | Path]) -> None:
+        """More inputs, which only the run comes to know of."""
+        paths = (os.path.realpath(file) for file in files)
+        self._inputs.update(Path(path) for path in paths if path.startswith(self._prefix))
+
+    def claim(self, names: Iterable[str]) -> None:
+        """These files belong to the present run."""
+        if self._claimed is not None:
+            self._claimed.update(names)
+
+    def stale(self) -> list[str]:
+        """The files of earlier runs' inputs that this run has neither written nor claimed."""
+        if self._claimed is None:
+            return []
+        earlier = (*_recorded(self._folder / RECORD, "per_input"), *_recorded(self._folder / "ledger.jsonl"))
+        names = {name for name, _ in earlier if not name.startswith(tuple(self.kept_folders))} - self._claimed
+        files = ((name, self._folder / name) for name in sorted(names))
+        return [name for name, file in files if file.is_file() and file.resolve() not in self._inputs]
+
+    def write(self, name: str, data: bytes | str, per_input: bool = False) -> None:
         """A file that is already right keeps its date, so that `make` and `rsync` see no change after a resume."""
         path, digest = inside(self._folder, name), hashlib.sha256(as_bytes(data)).hexdigest()
         present = file_digest(path) if path.is_file() else None
+        self.claim([name])
         if present and path.resolve() in self._inputs:
             return
         if present and present != digest:
             self._keep_if_edited(name, present)
         if not present or (name, digest) not in self._known:
-            self._note(name, digest)
+            self._note(name, digest, per_input)
         if present != digest:
             write_atomically(path, data)
+
+    def write_artifact(self, name: str, data: bytes) -> None:
+        """A stage's result is never dropped. If an input is in its place, it goes to `kept/`."""
+        path = self._folder / name
+        if self._inputs and path.resolve() in self._inputs and path.is_file() and path.read_bytes() != data:
+            write_atomically(place := self._free_place(name), data)
+            say(f"warning: {path} is an input of this run, so the new file of that name is {place}")
+        self.write(name, data)
 
     def receive(self, name: str, content: IO[bytes]) -> None:
         """A file from another copy of this folder, whose own record comes with it."""
@@ -59,10 +95,10 @@ class Outputs:
         if self._record:
             self._record.close()
 
-    def _note(self, name: str, digest: str) -> None:
+    def _note(self, name: str, digest: str, per_input: bool) -> None:
         """Before the file is written, so that a crash leaves none that looks like an edit."""
         self._record = self._record or JsonLines(self._folder / RECORD)
-        self._record.append({"files": {name: digest}})
+        self._record.append({"files": {name: digest}} | ({"per_input": True} if per_input else {}))
         self._record.flush()
         if "_known" in vars(self):
             self._known.add((name, digest))
@@ -75,16 +111,21 @@ class Outputs:
     def _keep_if_edited(self, name: str, digest: str) -> None:
         if (name, digest) in self._known:
             return
+        place = self._free_place(name)
+        with (self._folder / name).open("rb") as file:
+            write_atomically(place, file, like=self._folder / name)
+        say(f"warning: {self._folder / name} may have been edited, so it is kept as {place}")
+
+    def _free_place(self, name: str) -> Path:
         places = (inside(self._folder, f"{KEPT}/{number}/{name}") for number in itertools.count(1))
         place = next(path for path in places if not path.exists())
         place.parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / name).open("rb") as file:
-            write_atomically(place, file, like=self._folder / name)
-        say(f"warning: {self._folder / name} is not as a run left it, so it is kept as {place}")
+        return place
 
 
-def _recorded(path: Path) -> Iterator[tuple[str, str]]:
+def _recorded(path: Path, having: str = "files") -> Iterator[tuple[str, str]]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-                yield from json.loads(line)["files"].items()
+                record = json.loads(line)
+                yield from record["files"].items() if having in record else ()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import HybridError
+from hybrid.pipelines import stored_as
 from hybrid.sat.formula import Assignment, Formula
 
 Status = Literal["SAT", "UNSAT", "UNKNOWN", "ERROR"]
@@ -20,6 +21,7 @@ _LITERALS_PER_LINE = 20
 _LITERALS_AT_ONCE = 1000 * _LITERALS_PER_LINE
 
 
+@stored_as("hybrid.sat.answer:Model")
 @dataclass(frozen=True, eq=False)
 class Model:
     """Values for the user's variables 1..declared. Only the true ones are listed, so unused ones cost nothing."""
@@ -44,9 +46,10 @@ class Model:
             yield literals.tolist()
 
 
+@stored_as("hybrid.sat.answer:Verdict")
 @dataclass(frozen=True, eq=False)
 class Verdict:
-    """What a lane ends the race with: a model, or None and perhaps the name of a proof file."""
+    """A lane's answer, which ends the race: a model, or None for UNSAT, with the name of any proof file."""
 
     model: Model | None
     proof: str | None = None
@@ -54,7 +57,7 @@ class Verdict:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """The outcome for one formula. The status is ERROR only for a file among many."""
+    """The outcome for one formula. The status is ERROR only in a run of several files."""
 
     status: Status
     seconds: float

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from hybrid.cluster.kernels import Kernels
+from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
-from hybrid.runs.config import Positional, RunConfig
-from hybrid.runs.lasting import lasting
+from hybrid.jobpaths import persistent_path
+from hybrid.pipelines import Positional, RunConfig
 
 Lane = Literal["cdcl", "gradient", "walk", "guided"]
 Objective = Literal["product", "softmin"]
@@ -29,7 +29,7 @@ class SatConfig(RunConfig):
     objective: Objective = "product"
     """What the gradient lane descends: the clause-weighted product relaxation, or TurboSAT's soft minimum."""
     kernels: Kernels = "auto"
-    """The gradient lane's. tuned is float16 with no scatter. auto takes it on a GPU where it agrees with plain."""
+    """For the gradient lane. tuned is float16 with no scatter. auto picks tuned on a GPU if it agrees with plain."""
     strict: bool = False
     """Refuse a file with a missing or wrong header, instead of warning."""
     relaxed: bool = False
@@ -40,7 +40,7 @@ class SatConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.proof is not None:
-            object.__setattr__(self, "proof", lasting(self.proof))
+            object.__setattr__(self, "proof", persistent_path(self.proof))
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout {self.timeout:g}: must be a positive number; leave it out for no limit")
         if self.strict and self.relaxed:

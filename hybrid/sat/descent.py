@@ -20,14 +20,14 @@ _LEAST_POSITION, _MOST_VELOCITY = 2.0**-14, 2.0**15
 
 
 class Batch(NamedTuple):
-    """[variable, candidate], unless it says otherwise."""
+    """Each field is [variable, candidate], unless its own docstring says otherwise."""
 
     position: Array
     velocity: Array
     average: Array
     """A moving average of the position. A variable that has stayed on one side is one to be confident of."""
     weights: tuple[Array, ...]
-    """[clause, candidate] for each group: what each has gained over its weight of 1."""
+    """[clause, candidate] for each group: what each clause has gained over its initial weight of 1."""
     best: Array
     """Each candidate's best assignment since `fewest` was reset: the sign is the value, the size is 1 + confidence."""
     fewest: Array
@@ -46,7 +46,7 @@ def first_batch(seed: int, variables: int, clauses: tuple[int, ...], size: int, 
     zeros = jnp.zeros((variables, size), dtype)
     weights = tuple(jnp.zeros((count, size), dtype) for count in clauses)
     return Batch(
-        _projected(_noise(seed, zeros.shape), dtype), zeros, zeros, weights, zeros, jnp.full(size, jnp.inf, "f")
+        projected(_noise(seed, zeros.shape), dtype), zeros, zeros, weights, zeros, jnp.full(size, jnp.inf, "f")
     )
 
 
@@ -54,7 +54,7 @@ def first_batch(seed: int, variables: int, clauses: tuple[int, ...], size: int, 
 def descend(matrix: Matrix, batch: Batch, rates: Rates, steps: int, objective: Objective) -> Batch:
     """Take `steps` steps, noting each candidate's best assignment.
 
-    Their number is part of the program. A GPU would otherwise have to tell the host after each whether to go on.
+    `steps` is compiled in. Otherwise a GPU would have to tell the host after each step whether to go on.
     """
     dtype = batch.position.dtype
 
@@ -70,7 +70,7 @@ def descend(matrix: Matrix, batch: Batch, rates: Rates, steps: int, objective: O
         velocity = jnp.clip(_MOMENTUM * velocity + force, -_MOST_VELOCITY, _MOST_VELOCITY)
         assignment = jnp.where(position > 0, 1.5, -1.5) + average / 2
         return Batch(
-            position=_projected(position + rates.step * velocity, dtype),
+            position=projected(position + rates.step * velocity, dtype),
             velocity=velocity.astype(dtype),
             average=(average + _AVERAGING * (position - average)).astype(dtype),
             weights=weights,
@@ -92,7 +92,7 @@ def leaders(best: Array, fewest: Array, keep: int) -> tuple[Array, Array, Array]
 @functools.partial(jax.jit, donate_argnames="batch")
 def restart(batch: Batch, chosen: Array, centre: Array, attraction: Array, seed: int) -> Batch:
     """Start the `chosen` candidates again, at random positions drawn towards `centre` [variable] by `attraction`."""
-    position = _projected(_noise(seed, batch.position.shape) + attraction * centre[:, None], batch.position.dtype)
+    position = projected(_noise(seed, batch.position.shape) + attraction * centre[:, None], batch.position.dtype)
     return batch._replace(
         position=jnp.where(chosen, position, batch.position),
         velocity=jnp.where(chosen, 0, batch.velocity),
@@ -109,6 +109,7 @@ def _held_true(by_variable: Array) -> Array:
     return (jnp.arange(len(by_variable)) == len(by_variable) - 1)[:, None]
 
 
-def _projected(position: Array, dtype: Any) -> Array:
+def projected(position: Array, dtype: Any) -> Array:
+    """`position` clipped to ±EDGE and kept away from 0. The last variable, which pads clauses, is held true."""
     size = jnp.clip(jnp.abs(position), _LEAST_POSITION, EDGE)
     return jnp.where(_held_true(position), EDGE, jnp.where(position < 0, -size, size)).astype(dtype)

@@ -45,7 +45,7 @@ def read_dimacs(path: Path, *, strict: bool = False, relaxed: bool = False, dead
     """Read a CNF file, or standard input for `-`.
 
     Raises UsageError for anything that is not CNF or is past a limit and, if `strict`, in place of a warning.
-    So it does for a file that may be cut off, whose answer could be either, unless `relaxed`.
+    Unless `relaxed`, it also refuses a file that looks cut off, since the missing clauses could change the answer.
     Raises TimeoutError once `time.monotonic()` passes `deadline`.
     """
     parser = _Parser(display_name(path))

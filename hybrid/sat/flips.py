@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.cluster.frameworks import cache_folder
+from hybrid.cache import cache_folder
 from hybrid.sat.formula import Formula, literal_codes
 
 # numba would write beside this file.
@@ -44,7 +44,7 @@ class State(NamedTuple):
     trail: Indices
     """The first variables flipped since `best` was last brought up to date."""
     truth: Indices
-    """[clause, 2]: how many literals are true, and the XOR of their variables, which names the only one if it is."""
+    """[clause, 2]: how many literals are true, and the XOR of their variables (the variable itself, if only one)."""
     broken: Indices
     """The unsatisfied clauses, in no order."""
     place: Indices

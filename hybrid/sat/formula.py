@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import UsageError
+from hybrid.pipelines import stored_as
 
 MAX_VARIABLE = 50_000_000
 MAX_CLAUSES = 100_000_000
@@ -23,6 +24,7 @@ _CLAUSES_AT_ONCE = 1 << 16
 _PROPAGATION_ROUNDS = 16
 
 
+@stored_as("hybrid.sat.formula:Formula")
 @dataclass(frozen=True, eq=False)
 class Formula:
     """Clauses in their given order, over variables renumbered 1..n so that memory follows the formula's size."""

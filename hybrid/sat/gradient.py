@@ -18,9 +18,9 @@ CPU_BATCH = 8
 
 # A GPU reads 64 bytes at a time, which is this many candidates' values.
 _SMALLEST_BATCH, _LARGEST_BATCH = 32, 4096
-# What a GPU moves in the time that it takes to launch a step's kernels: 30 µs at 2 TB/s.
+# The bytes that a GPU moves in the time that it takes to launch a step's kernels: 30 µs at 2 TB/s.
 _STEP_BYTES = 64 << 20
-# What one call of `descend` should move. Its dispatch then costs little, and a slice still has many calls.
+# The bytes that one call of `descend` should move: enough to hide its dispatch, yet a time slice holds many calls.
 _CALL_BYTES = {"cpu": 32 << 20, "gpu": 2 << 30}
 _LEAST_TRIPS, _MOST_TRIPS = 4, 64
 _MEMORY_SHARE = 0.5
@@ -37,7 +37,8 @@ def candidate_bytes(variables: int, clauses: int, literals: int) -> int:
 def batch_size(variables: int, clauses: int, literals: int, memory: int | None) -> int:
     """The number of candidates, a power of two, that solves soonest on a device with `memory` bytes (None for a CPU).
 
-    Four times the candidates take only half the steps. So they pay while a step's time goes on launches, and no longer.
+    Four times as many candidates need only half as many steps. So a larger batch helps only while a step's time is
+    mostly kernel launches.
     """
     if memory is None:
         return CPU_BATCH
@@ -52,7 +53,7 @@ class GradientSearch:
     """Search `formula`, which must be `simplified` and have no empty clause, on JAX's default device.
 
     The plain path is in float32, and scatters. The `tuned` one keeps its arrays in float16 and only gathers, which
-    suits a GPU. A CPU takes three times as long over it.
+    suits a GPU. On a CPU the tuned path takes three times as long.
     """
 
     def __init__(
@@ -84,7 +85,9 @@ class GradientSearch:
         self._patience = np.full(self.size, float(_FIRST_PATIENCE))
 
     def advance(self, steps: int, hint: Assignment | None = None, keep: int = 1) -> list[Candidate]:
-        """Take `steps` steps, rounded up to `trips`, and return the best that the `keep` best candidates met, in order.
+        """Take `steps` steps, rounded up to a multiple of `trips`.
+
+        Returns the best assignment that each of the `keep` best candidates met, best first.
 
         A candidate that has stalled starts again: near `hint` half of the time, and otherwise at random.
         """

@@ -18,7 +18,7 @@ _CONFLICTS_PER_CANDIDATE = 4000
 class GuidedSearch:
     """One incremental solver, so that what it learns under one candidate serves the next.
 
-    `model` is set once it has one. `refuted` is set only when the formula has none whatever is assumed.
+    `model` is set once one is found. `refuted` is set only if the formula is unsatisfiable with no assumptions.
     """
 
     def __init__(self, formula: Formula, rng: np.random.Generator) -> None:

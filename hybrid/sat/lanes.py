@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.cluster.kernels import Kernels
+from hybrid.accelerators.selfcheck import Kernels
 from hybrid.pipelines import Context, Done, Many, Stop
 from hybrid.sat.answer import Model, Verdict
 from hybrid.sat.candidate import Candidate, quality
@@ -108,7 +108,7 @@ class Gradient(_SlicedLane):
     """Whether any lane follows this one."""
 
     def setup(self, context: Context) -> None:
-        from hybrid.cluster.frameworks import prepare_jax
+        from hybrid.accelerators.environment import prepare_jax
 
         super().setup(context)
         self.device = prepare_jax(context.device, context.warn)
@@ -142,7 +142,7 @@ class Gradient(_SlicedLane):
 class Walk(_SlicedLane):
     def setup(self, context: Context) -> None:
         super().setup(context)
-        # Loading or compiling the kernels here, and not in a call, lets that work outlast a formula that ends first.
+        # The kernels are loaded or compiled here and not in a call, so the work is not lost if the formula ends first.
         from hybrid.sat.walk import load_kernels
 
         load_kernels()
@@ -185,7 +185,7 @@ class Guided(_SlicedLane):
         if offered:
             self._waited = math.inf
         elif self.has_gradient and self._waited < _GRADIENT_START_SECONDS:
-            # The gradient lane's start-up is not scheduled, so searching now would only take its core.
+            # The scheduler sets no core aside for the gradient lane's start-up, so searching now would slow that down.
             time.sleep(SLICE_SECONDS)
             self._waited += SLICE_SECONDS
             return None

@@ -9,13 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from hybrid.console import say
 from hybrid.errors import UsageError
-from hybrid.pipelines import Input, Outcome
-from hybrid.runs.config import build_config
-from hybrid.runs.content import file_digest
-from hybrid.runs.devices import within_support
-from hybrid.runs.folder import RunFolder, default_folder
-from hybrid.runs.progress import say
+from hybrid.files import file_digest
+from hybrid.pipelines import Input, Outcome, build_config, open_run
 from hybrid.sat.answer import Result, Results
 from hybrid.sat.config import SatConfig
 from hybrid.sat.dimacs import MAX_BYTES, read_dimacs
@@ -31,7 +28,16 @@ PathLike = str | os.PathLike[str]
 def solve_files(inputs: PathLike | Iterable[PathLike], **options: Any) -> list[Result]:
     """Solve files and folders of files, one after another, and write `results.csv` and the models to `out`.
 
-    `options` are those of `solve`; `timeout` is for each file. A bad file gives a result with the status ERROR.
+    Args:
+        inputs: A file or folder, or several.
+        options: As for `solve`. `timeout` is for each file.
+
+    Returns:
+        A `Result` for each file. That of a bad file has the status `"ERROR"`.
+
+    >>> _ = Path("unit.cnf").write_text("p cnf 1 1\\n1 0\\n")
+    >>> [result.status for result in solve_files("unit.cnf", out="runs/batch", timeout=60)]
+    ['SAT']
     """
     return solve_many(build_config(SatConfig, {"quiet": True, **options, "inputs": inputs}))
 
@@ -40,7 +46,6 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
     if config.proof:
         raise UsageError("--proof takes one formula; run each file on its own")
     paths = find_formulas(config.inputs)
-    config = within_support(config, "JAX") if "gradient" in config.lanes else config
     warnings: dict[int, tuple[str, ...]] = {}
     unread: set[int] = set()
 
@@ -72,10 +77,12 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
         Input(load=functools.partial(load, index), name=str(path), id=_identity(path, config.strict))
         for index, path in enumerate(paths)
     )
-    with RunFolder.open(config.out or default_folder("sat"), "sat", config, inputs=paths) as folder:
+    with open_run(config, framework="JAX" if "gradient" in config.lanes else None) as session:
+        folder = session.folder("sat", inputs=paths)
         table = ResultTable(folder, [str(path) for path in paths])
+        pipeline = build(session.config, session.local_machine, config.timeout).describe(total=len(paths))
         try:
-            build(config, config.timeout).describe(total=len(paths)).run(inputs, config, out=folder, on_result=record)
+            pipeline.run(inputs, session.config, out=folder, on_result=record)
         finally:
             table.write()
     return Results(table.results)
@@ -88,8 +95,8 @@ def find_formulas(inputs: Sequence[Path]) -> list[Path]:
     paths = []
     for path in inputs:
         if path.is_dir():
-            files = [one for one in sorted(path.rglob("*")) if not one.is_dir() and not one.name.startswith(".")]
-            found = [one for one in files if SUFFIXES.sub("", one.name) != one.name]
+            files = [file for file in sorted(path.rglob("*")) if not file.is_dir() and not file.name.startswith(".")]
+            found = [file for file in files if SUFFIXES.sub("", file.name) != file.name]
             if not found:
                 raise UsageError(f"{path}: no .cnf, .dimacs, .gz, .bz2 or .xz file in this folder; name the files")
             if skipped := sorted(set(files) - set(found)):
@@ -101,7 +108,7 @@ def find_formulas(inputs: Sequence[Path]) -> list[Path]:
 
 
 def _identity(path: Path, strict: bool) -> str:
-    """A file's content. What cannot be read twice, or at all, gets an id that matches nothing."""
+    """A hash of the file's content. A pipe or an unreadable file gets a random id, so it is never resumed."""
     try:
         if str(path) != STANDARD_INPUT and path.is_file() and path.stat().st_size <= MAX_BYTES:
             return file_digest(path) + ("-strict" if strict else "")

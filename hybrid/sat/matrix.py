@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -29,9 +30,9 @@ class Occurrences(NamedTuple):
     """
 
     clauses: Any
-    """Each literal's first few clauses. Its list is at its code."""
+    """Each literal's first few clauses, in the column that its code numbers."""
     overflow: tuple[Any, ...]
-    """A tree that sums the rest. The first level lists clauses, and each other the sums of the one before."""
+    """A tree that sums the rest. The first level lists clauses, and each later level lists sums from the one before."""
     rest: Any
     """Each literal's sums in the last level."""
 
@@ -76,7 +77,7 @@ def list_occurrences(variables: int, groups: Sequence[Indices]) -> Occurrences:
     widths = np.concatenate([np.full(group.shape[1], len(group), np.int32) for group in groups])
     order = np.argsort(codes, kind="stable")[: np.count_nonzero(codes < 2 * variables - 2)]
     owners, rows = codes[order], np.repeat(np.arange(len(widths), dtype=np.int32), widths)[order]
-    # A little more than the usual literal needs. Sizes go in coarse steps, since each costs a compile.
+    # Slightly more slots than the average literal needs. Sizes go in coarse steps, since each costs a compile.
     slots = 4 * int(np.ceil(len(codes) / (2 * variables) / 4))
     is_first, zero = _ranks(owners) < slots, len(widths)
     clauses = _lists(owners[is_first], rows[is_first], (slots, 2 * variables), zero)
@@ -105,13 +106,16 @@ def _ranks(owners: Indices) -> NDArray[np.int64]:
 def reduce_clauses(
     position: Array, group: Array, term: Callable[[Array], Array], how: Literal["max", "prod", "sum"]
 ) -> Array:
-    """[clause, candidate]: `term` of each literal's truth, which is its variable's position or minus that, reduced."""
+    """[clause, candidate]: `term` of each literal's truth (± its variable's position), reduced over the clause."""
     truths = jnp.stack([position, -position], 1).reshape(-1, position.shape[1])
 
     def terms(codes: Array) -> Array:
         if position.dtype == jnp.float16:
-            # A table of literals would save arithmetic, and on a GPU it is the reading and writing that costs.
+            # A table of literals would save arithmetic but add memory traffic, which is what limits a GPU.
             return term(_rows(position, codes >> 1) * (1 - 2 * (codes & 1))[..., None])
+        if how == "sum":
+            # Without the barrier, XLA works a literal's term out again for each of its clauses.
+            return _rows(jax.lax.optimization_barrier(term(truths)), codes)
         # XLA stores a gather that two reductions share. That is the faster way only while it fits in a cache.
         fits = group.size * position.shape[1] <= _CACHED_VALUES
         return term(_rows(truths, codes)) if fits else _rows(term(truths), codes)

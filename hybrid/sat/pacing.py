@@ -14,7 +14,7 @@ SLICE_SECONDS = 0.05
 """Long enough to hide the cost of a call, and short enough that lanes take turns and stop promptly."""
 
 CDCL_WEIGHT = 0.5
-"""CDCL learns from every conflict, so it never stalls. The others earn more than this or less."""
+"""Constant, since CDCL learns from every conflict and never stalls. Other lanes' weights follow their progress."""
 
 _FULL_WEIGHT = 4.0
 _LEAST_WEIGHT = 0.05

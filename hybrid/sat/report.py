@@ -7,10 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.runs.history import History
-from hybrid.runs.report import Html, Line, Subject, chart, facts, fragment, table, tag
-from hybrid.runs.series import Series
-from hybrid.runs.wording import duration, shortened
+from hybrid.console import duration, shortened
+from hybrid.runs.report import History, Html, Line, Series, Subject, chart, facts, fragment, table, tag
 
 _TONES = {"SAT": "good", "UNSAT": "cpu", "UNKNOWN": "warn"}
 _METHODS = {
@@ -30,7 +28,7 @@ def results_and_lanes(subject: Subject) -> Html:
 
 
 def answer_html(row: Mapping[str, Any], literals: Sequence[int] | None, variables: int | None) -> str:
-    """`literals` are the first of a model of `variables`."""
+    """`literals` is the start of the model, and `variables` is the model's whole length."""
     return fragment(_answer(row, variables), _model(literals, variables) if literals and variables else None)
 
 
@@ -74,12 +72,12 @@ def _lanes(history: History) -> Html:
     def line(lane: str, figure: str, steps: bool) -> Line:
         points = history.figures.get((lane, f"{lane}_{figure}"), Series()).points()
         if points and steps:
-            # A lane's best stands until the end, where a winner's falls to none.
+            # Extend the line to the end of the run, where the winning lane's count drops to 0.
             points.append((history.now, 0 if is_single and history.winners[lane] else points[-1][1]))
         return Line(lane, points, steps)
 
     unsatisfied = [line(lane, "unsatisfied", steps=True) for lane in ("walk", "gradient")]
-    fewest = {one.name: int(min(value for _, value in one.points)) for one in unsatisfied if one.points}
+    fewest = {point.name: int(min(value for _, value in point.points)) for point in unsatisfied if point.points}
     rows = [
         (
             *(

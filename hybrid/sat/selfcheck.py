@@ -1,4 +1,4 @@
-"""The gradient lane's tuned path beside its plain one."""
+"""Compares the gradient lane's tuned path with its plain one."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from hybrid.cluster.kernels import SelfCheck, jax_device, relative_error, require_agreement
+from hybrid.accelerators.selfcheck import SelfCheck, jax_device, relative_error, require_agreement
 from hybrid.sat.config import Objective
 from hybrid.sat.descent import descend
 from hybrid.sat.formula import Formula
@@ -26,7 +26,7 @@ def random_formula(variables: int, clauses: dict[int, int], seed: int = 0) -> Fo
 
 
 def disagreement(formula: Formula, objective: Objective, size: int | None = None) -> float:
-    """After one step of each path from the same start. The counts of unsatisfied clauses must be equal."""
+    """The paths' relative error after one step from one start. Infinite if their unsatisfied counts differ."""
     plain, tuned = (GradientSearch(formula, np.random.default_rng(0), objective, size, on) for on in (False, True))
     start = jax.tree.map(lambda array: array.astype(np.float32).copy(), tuned.batch)
     theirs = descend(plain.matrix, start, plain.rates, 1, objective)

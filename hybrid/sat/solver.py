@@ -13,13 +13,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
-from hybrid.pipelines import Input, Outcome
-from hybrid.runs.config import build_config
-from hybrid.runs.content import content_id
-from hybrid.runs.devices import within_support
-from hybrid.runs.folder import RunFolder
-from hybrid.runs.progress import say
+from hybrid.pipelines import Input, Outcome, build_config, content_id, open_run
 from hybrid.sat.answer import Result
 from hybrid.sat.config import SatConfig
 from hybrid.sat.dimacs import Parsed, read_dimacs
@@ -31,9 +27,15 @@ Source = str | os.PathLike[str] | Iterable[Iterable[int]]
 
 
 def solve(formula: Source, assumptions: Iterable[int] = (), **options: Any) -> Result:
-    """Solve a DIMACS file, a list of clauses or a pysat formula, with each of `assumptions` as a unit clause.
+    """Solve a DIMACS file, a list of clauses or a pysat formula.
 
-    `options` are the flags of `hybrid run sat`, such as `timeout`, `lanes`, `proof`, `seed` and `out`.
+    Args:
+        formula: A path, clauses as lists of integers, or a pysat `CNF` or `Formula`.
+        assumptions: Literals that must be true.
+        options: The flags of `hybrid run sat`, such as `timeout`, `lanes`, `proof`, `seed` and `out`.
+
+    Returns:
+        A `Result`, whose `status` is `"SAT"`, `"UNSAT"` or `"UNKNOWN"`. A model has been checked against the clauses.
 
     >>> solve([[1, 2], [-1]], timeout=60).model
     [-1, 2]
@@ -55,14 +57,14 @@ def solve_one(config: SatConfig, source: Source, assumptions: Iterable[int] = ()
         for warning in parsed.warnings:
             say(f"warning: {warning}")
         formula = parsed.formula.with_units(units)
-        config = within_support(config, "JAX") if "gradient" in config.lanes else config
-        files = [path] if path else []
-        folder = stack.enter_context(RunFolder.open(config.out, "sat", config, inputs=files)) if config.out else None
+        session = stack.enter_context(open_run(config, framework="JAX" if "gradient" in config.lanes else None))
+        config = session.config
+        folder = session.folder("sat", inputs=[path] if path else []) if config.out else None
         proofs = stack.enter_context(_proof_folder(config.proof, path)) if config.proof else None
         # The ledger keeps no proofs, so a run that wants one cannot resume.
         identity = content_id(formula) if folder and not proofs else uuid.uuid4().hex
         left = config.timeout and max(1e-3, start + config.timeout - time.monotonic())
-        run = build(config, proofs=proofs).run(
+        run = build(config, session.local_machine, proofs=proofs).run(
             [Input(formula, name=name, id=identity)], config, out=folder, time_limit=left
         )
         outcome = next(iter(run.outcomes), None)
@@ -125,7 +127,7 @@ def formula_of(source: Any) -> Formula:
 
 
 def _is_proof(path: Path) -> bool:
-    """Empty, or steps that end in the empty clause. Any other file may be a formula, named by a slip."""
+    """True of an empty file, or DRAT that ends in the empty clause. Any other file may be a formula, named in error."""
     try:
         with path.open("rb") as file:
             start = file.read(1 << 16)
@@ -137,7 +139,7 @@ def _is_proof(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _proof_folder(proof: Path, formula: Path | None) -> Iterator[Path]:
-    """A folder from which the winner's proof can be moved into place. Making it finds a bad path before the search."""
+    """A folder from which the winner's proof can be moved into place. It is made early, to catch a bad path."""
     if proof.exists() and not proof.is_file():
         raise UsageError(f"--proof {proof}: this is a folder or a device; name an ordinary file")
     if formula and formula.exists() and proof.exists() and proof.samefile(formula):

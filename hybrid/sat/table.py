@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from hybrid.runs.folder import RunFolder
-from hybrid.runs.tables import csv_text
+from hybrid.pipelines import RunFolder
 from hybrid.sat.answer import Result
+from hybrid.tables import csv_text
 
 COLUMNS = ("file", "status", "seconds", "found_by", "model", "error")
 SUFFIXES = re.compile(r"(\.(cnf|dimacs))?(\.(gz|bz2|xz|lzma))?$", re.IGNORECASE)
@@ -34,26 +34,26 @@ class ResultTable:
     def add(self, index: int, result: Result) -> None:
         self._results[index] = result
         if result.assignment:
-            self._folder.outputs.write(self._models[index], "".join(result.competition_output()))
+            self._folder.write(self._models[index], "".join(result.competition_output()), per_input=True)
         else:
             # The file may have been satisfiable before an edit.
-            self._folder.outputs.remove(self._models[index])
+            self._folder.remove(self._models[index])
         if time.monotonic() - self._written > _REWRITE_SECONDS:
             self.write()
 
     def write(self) -> None:
         rows = [
             (
-                one.file,
-                one.status,
-                round(one.seconds, 3),
-                one.found_by,
-                one.assignment and self._models[index],
-                one.error,
+                result.file,
+                result.status,
+                round(result.seconds, 3),
+                result.found_by,
+                result.assignment and self._models[index],
+                result.error,
             )
-            for index, one in sorted(self._results.items())
+            for index, result in sorted(self._results.items())
         ]
-        self._folder.outputs.write("results.csv", csv_text(COLUMNS, rows))
+        self._folder.write("results.csv", csv_text(COLUMNS, rows))
         self._written = time.monotonic()
 
 

@@ -1,4 +1,4 @@
-"""Local search on one formula: a few strategies that share time by how close each has come."""
+"""Local search on one formula: a few strategies, of which those nearest to a model get the most time."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class LocalSearch:
         return found
 
     def repair(self, values: Assignment, steps: int) -> Candidate:
-        """Walk from `values` with the leading strategy, which carries on from there if that beats its own walk."""
+        """Walk from `values` with the leading strategy. A result that beats that strategy's own walk replaces it."""
         walker = self._leader
         self._start(walker, self._spare, values)
         found = self._run(walker, self._spare, steps)

@@ -20,14 +20,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from hybrid.cluster.frameworks import private_cache_folder
-from hybrid.cluster.jobs import JobServer, Unreachable
+from hybrid.cache import private_cache_folder
+from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
-from hybrid.runs.files import write_atomically
-from hybrid.runs.progress import say
-from hybrid.submit import lines, outputs
-from hybrid.submit.order import FORMAT_VERSION, ORDER, FetchOrder, order_text
-from hybrid.submit.package import Command, pack, zipped
+from hybrid.files import write_atomically
+from hybrid.submit import outputs, protocol
+from hybrid.submit.jobs_api import JobServer, Unreachable
+from hybrid.submit.package import Submission, pack, zipped
+from hybrid.submit.protocol import FORMAT_VERSION, ORDER, FetchOrder, order_text
 
 _ENTRYPOINT = "exec python -P -m hybrid.submit.head"
 # By default Ray kills a job three seconds after it asks it to stop, which may be too few for a checkpoint.
@@ -35,8 +35,8 @@ _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 
 
 @dataclass
-class Job:
-    """`out` and `others` are where its outputs may be written here. The cluster has no say in that."""
+class SubmittedJob:
+    """`out` and `others` are the only local paths that its outputs may be written to. The cluster cannot add any."""
 
     server: JobServer
     name: str
@@ -46,10 +46,10 @@ class Job:
     kept: str | None = None
 
     @classmethod
-    def start(cls, server: JobServer, command: Command, title: str, also: Sequence[Path], fetch: bool) -> Self:
+    def start(cls, server: JobServer, submission: Submission, title: str, also: Sequence[Path], fetch: bool) -> Self:
         name = time.strftime("hybrid-%Y%m%d-%H%M%S-") + secrets.token_hex(3)
-        package = pack(name, command, also, fetch)
-        job = cls(server, name, package.out, package.outputs, command.quiet, package.kept)
+        package = pack(name, submission, also, fetch)
+        job = cls(server, name, package.out, package.outputs, submission.quiet, package.kept)
         receipt = {"format_version": FORMAT_VERSION, "out": job.out, "others": job.others, "quiet": job.quiet}
         write_atomically(_receipt(name), json.dumps(receipt, default=str))
         try:
@@ -71,7 +71,7 @@ class Job:
             receipt = json.loads(_receipt(name).read_text())
         except (OSError, ValueError):
             return cls(server, name, None)
-        others = [Path(one) for one in receipt["others"]]
+        others = [Path(name) for name in receipt["others"]]
         return cls(server, name, receipt["out"] and Path(receipt["out"]), others, receipt["quiet"])
 
     def command(self, flag: str) -> str:
@@ -84,7 +84,7 @@ class Job:
         foreign: deque[str] = deque(maxlen=10)
 
         def hear(line: str) -> None:
-            stream, content = lines.decode(line)
+            stream, content = protocol.decode_line(line)
             if stream == "job":
                 facts.update(content)
                 if "out" in content and not content["is_shared"]:
@@ -117,7 +117,7 @@ class Job:
 
     @contextlib.contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM stops the job, which is followed to its end. The second leaves it."""
+        """The first Ctrl-C or SIGTERM stops the job, and we follow its log to the end. The second stops following."""
 
         def stop() -> None:
             try:
@@ -159,7 +159,7 @@ class Job:
                 f"node; to try again: {self.command('--attach')}"
             ) from None
         brought = [out] if outputs.OUT in sources and (out / "run.json").exists() else []
-        brought += [one for one in self.others if any(path.is_relative_to(one) for path in written)]
+        brought += [other for other in self.others if any(path.is_relative_to(other) for path in written)]
         if brought:
             say(f"brought back {', '.join(map(os.path.relpath, brought))}", self.quiet and self.out is not None)
 
@@ -170,7 +170,7 @@ class Job:
         said: deque[str] = deque(maxlen=10)
 
         def hear(line: str) -> None:
-            stream, content = lines.decode(line)
+            stream, content = protocol.decode_line(line)
             if stream == "tar":
                 digest.update(piece := base64.b64decode(content))
                 file.write(inflater.decompress(piece))
@@ -197,7 +197,7 @@ class Job:
 
 
 class _Whole(Exception):
-    """The archive has come. Its job would now wait to be stopped."""
+    """The whole archive has arrived. This ends `follow`, since the fetch job runs until it is stopped."""
 
 
 def _made(folder: Path) -> Path:
@@ -210,7 +210,7 @@ def _receipt(name: str) -> Path:
 
 
 def _failure(details: dict[str, Any], foreign: Sequence[str]) -> str:
-    """Why a job ended without a word from the run."""
+    """The error message for a job that ended before the run reported an exit code."""
     said = [line for line in foreign if line and not re.search("Running entrypoint|Runtime env is setting up", line)]
     if any(re.search(r"No module named '?hybrid|python: not found", line) for line in said):
         return f"the head node's python has no hybrid, or an old one: install it on each node ({said[-1]})"

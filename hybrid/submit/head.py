@@ -15,11 +15,11 @@ from typing import IO, Any
 import yaml
 
 from hybrid.errors import HybridError, UsageError
-from hybrid.runs.files import write_atomically
+from hybrid.files import write_atomically
+from hybrid.jobpaths import SENT, runs_home
 from hybrid.runs.folder import check_run_folder
-from hybrid.runs.lasting import SENT, runs_home
-from hybrid.submit import lines, outputs
-from hybrid.submit.order import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, read_order
+from hybrid.submit import outputs, protocol
+from hybrid.submit.protocol import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, read_order
 
 _LONGEST_LINE = 1 << 20
 _writing = threading.Lock()
@@ -27,10 +27,10 @@ _writing = threading.Lock()
 
 def main() -> int:
     stopping = threading.Event()
-    # Ray sends SIGTERM to the run too, which takes a while to save its state, and has more to say.
+    # Ray sends SIGTERM to the run too, and we must keep relaying its output while it saves its state.
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     folders = map(Path, os.environ["PYTHONPATH"].split(os.pathsep))
-    package = next(one for one in folders if one.name == os.environ["HYBRID_PACKAGE"]).resolve()
+    package = next(folder for folder in folders if folder.name == os.environ["HYBRID_PACKAGE"]).resolve()
     try:
         order = read_order(package / ORDER)
         if not isinstance(order, RunOrder):
@@ -44,9 +44,9 @@ def main() -> int:
     return code
 
 
-def _write(stream: lines.Stream, content: bytes | dict[str, Any]) -> None:
+def _write(stream: protocol.Stream, content: bytes | dict[str, Any]) -> None:
     with _writing:
-        sys.stdout.buffer.write(lines.encode(stream, content))
+        sys.stdout.buffer.write(protocol.encode_line(stream, content))
         sys.stdout.buffer.flush()
 
 
@@ -59,7 +59,7 @@ def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
         # The run then prints paths that are right for the sender.
         link = root / order.out.path.lstrip("/")
         link.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(link, ignore_errors=True)  # Inputs that lie in the run folder have made it.
+        shutil.rmtree(link, ignore_errors=True)  # It exists already if some inputs lie in the run folder.
         link.symlink_to(folder)
         _write("job", {"out": str(folder), "is_shared": is_shared})
     elif settings.get("out"):
@@ -84,14 +84,14 @@ def _check_left(left: dict[str, int | None]) -> None:
 
 
 def _kept(name: str) -> Path:
-    """A path on this node. A relative one starts from the home of runs."""
+    """A path on this node. A relative one starts from `runs_home`."""
     path = Path(os.path.normpath(runs_home() / name))
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
 def _run_folder(out: Destination, seed: Path) -> tuple[Path, bool]:
-    """The sender's own folder if this node sees it, or else its twin, brought up to date."""
+    """The sender's folder if this node sees it, or else this node's copy, brought up to date; and whether shared."""
     if (Path(out.path) / out.marker).exists():
         (Path(out.path) / out.marker).unlink()
         return Path(out.path), True
@@ -99,7 +99,7 @@ def _run_folder(out: Destination, seed: Path) -> tuple[Path, bool]:
     size, digest = out.history
     if twin.exists():
         check_run_folder(twin)
-    # A folder that the sender has deleted starts afresh, as it would there.
+    # If the sender has deleted its folder, the run starts afresh, as a local run would.
     if out.is_new or mark(history(twin)[:size]) != (size, digest):
         if size and not out.is_seeded:
             raise UsageError(f"{out.path} holds work that {twin} lacks, and is too large to send: copy it there")
@@ -120,7 +120,7 @@ def _set_aside(twin: Path) -> None:
 
 
 def _relay(command: list[str], folder: Path, root: Path, stdin: Path, stopping: threading.Event) -> int:
-    def copy(stream: lines.Stream, pipe: IO[bytes]) -> None:
+    def copy(stream: protocol.Stream, pipe: IO[bytes]) -> None:
         while line := pipe.readline(_LONGEST_LINE):
             _write(stream, line)
 
@@ -130,7 +130,7 @@ def _relay(command: list[str], folder: Path, root: Path, stdin: Path, stopping: 
         pipes: dict[str, Any] = {"stdin": given, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         run = subprocess.Popen(command, cwd=folder, env=os.environ | {SENT: str(root)}, **pipes)
     streams = {"out": run.stdout, "err": run.stderr}
-    threads = [threading.Thread(target=copy, args=one, daemon=True) for one in streams.items()]
+    threads = [threading.Thread(target=copy, args=pipe, daemon=True) for pipe in streams.items()]
     for thread in threads:
         thread.start()
     code = run.wait()

@@ -1,4 +1,4 @@
-"""Bringing outputs back. A job's log is the Jobs API's only way out, so a second job writes an archive into its own."""
+"""Bringing outputs back. The Jobs API returns only logs, so a second job writes an archive into its log."""
 
 import base64
 import contextlib
@@ -14,12 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from hybrid.errors import HybridError
-from hybrid.runs.content import file_digest
-from hybrid.runs.files import PARTIAL_PREFIX, write_atomically
-from hybrid.runs.folder import OWN_NAMES, RunFolder
-from hybrid.runs.outputs import RECORD, inside
-from hybrid.submit.lines import Stream
-from hybrid.submit.order import FetchOrder, history
+from hybrid.files import PARTIAL_PREFIX, file_digest, write_atomically
+from hybrid.runs.folder import RunFolder
+from hybrid.runs.outputs import OWN_NAMES, RECORD, inside
+from hybrid.submit.protocol import FetchOrder, Stream, history
 
 OUT, OTHERS = "out", "files"
 
@@ -28,7 +26,7 @@ _LONGEST_FETCH = 3600.0
 
 
 def writing_order(name: str) -> int:
-    """The marker makes a folder a run's. The logs vouch for the other files, so they come last."""
+    """`run.json` comes first, since it marks a run folder. The logs come last, since they list files as written."""
     return {"run.json": 0, RECORD: 2, "ledger.jsonl": 2, "events.jsonl": 3}.get(name, 1)
 
 
@@ -39,12 +37,12 @@ def _files(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def digests(out: Path) -> dict[str, str]:
-    """For `FetchOrder.has`. The marker is always fetched, since it says whose the files are."""
+    """For `FetchOrder.has`. `run.json` is always fetched, since it says which run the files belong to."""
     return {f"{OUT}/{name}": file_digest(path) for name, path in _files(out) if name != "run.json"}
 
 
 def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], None], taken: threading.Event) -> None:
-    """On the head node. Once the sender has the archive, and says so by stopping the job, the log is emptied."""
+    """Write the archive to the log. The sender stops this job once it has the archive, and the log is then emptied."""
     digest = hashlib.sha256()
 
     class Log(io.RawIOBase):
@@ -64,7 +62,7 @@ def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], No
         for source, folder in order.sources.items():
             if not Path(folder).is_dir():
                 raise HybridError(f"{folder} is gone")
-            # Read against the order of writing, a folder that a run is adding to gives a copy that resumes.
+            # Reading in the reverse of `writing_order` gives a resumable copy even while a run is still writing.
             for name, path in sorted(_files(Path(folder)), key=lambda pair: -writing_order(pair[0])):
                 if not taken.is_set():
                     _add(archive, f"{source}/{name}", path, order.has)
@@ -85,7 +83,7 @@ def _add(archive: tarfile.TarFile, name: str, path: Path, has: dict[str, str]) -
 def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[Path]:
     """Write an archive's run folder to `out`, and those of its other files that lie at or under one of `others`.
 
-    Returns the latter. Nothing else is written, whatever the archive holds.
+    Returns the paths of those other files. Nothing else is written, whatever the archive holds.
     """
     with tarfile.open(fileobj=packed, mode="r:") as archive:
         run, written = {}, []
@@ -97,7 +95,7 @@ def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[
             assert content
             if source == OUT:
                 run["/".join(parts)] = content
-            elif any(Path("/", *parts).is_relative_to(one) for one in others):
+            elif any(Path("/", *parts).is_relative_to(other) for other in others):
                 written.append(Path("/", *parts))
                 write_atomically(written[-1], content)
         if out and "run.json" in run:

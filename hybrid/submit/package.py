@@ -15,16 +15,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hybrid import registry
+from hybrid.console import say, visible
 from hybrid.errors import UsageError
-from hybrid.pipelines.imports import needed_files
+from hybrid.files import PARTIAL_PREFIX
+from hybrid.pipelines import Command
+from hybrid.pipelines.worker.imports import needed_files
 from hybrid.runs.config import config_fields
 from hybrid.runs.config_file import simple
-from hybrid.runs.files import PARTIAL_PREFIX
 from hybrid.runs.folder import check_run_folder
-from hybrid.runs.linked import linked_files
-from hybrid.runs.progress import say
-from hybrid.runs.wording import visible
-from hybrid.submit.order import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, order_text
+from hybrid.runs.source import files_of
+from hybrid.submit.protocol import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, order_text
 
 # Ray's server takes 100 MiB.
 MOST_BYTES = 96 << 20
@@ -34,23 +35,13 @@ _LIMIT = f"a job carries {MOST_BYTES >> 20} MiB"
 
 
 @dataclass(frozen=True)
-class Command:
-    """`hybrid run PIPELINE` with some settings. A setting that is a Path is an input, unless it is named below."""
+class Submission:
+    """`hybrid run PIPELINE` with some settings."""
 
     pipeline: str
-    config_type: type
+    command: Command
     settings: Mapping[str, Any]
     """Converted to their fields' types."""
-    inputs: Sequence[str] = ()
-    """Settings whose text may name a file or a folder."""
-    models: Sequence[str] = ()
-    """Inputs that are XML models, which refer to further files."""
-    code: Sequence[str] = ()
-    """Settings that may be FILE.py:NAME."""
-    outputs: Sequence[str] = ()
-    on_cluster: Sequence[str] = ()
-    is_users: bool = False
-    """Whether a path that does not exist may be an output."""
 
     @property
     def quiet(self) -> bool:
@@ -80,19 +71,21 @@ class _Input:
         )
 
 
-def pack(job: str, command: Command, also: Sequence[Path], fetch: bool) -> Package:
+def pack(job: str, submission: Submission, also: Sequence[Path], fetch: bool) -> Package:
     """Creates the run folder, if it is to be brought back."""
     try:
-        return _Packer(job, command, fetch).pack(also)
+        return _Packer(job, submission, fetch).pack(also)
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}") from None
 
 
 class _Packer:
-    def __init__(self, job: str, command: Command, fetch: bool) -> None:
-        self._command, self._fetch = command, fetch
-        self._order = RunOrder(job, command.pipeline, {}, str(Path.cwd()))
-        self._out = _located(command.settings["out"]) if command.settings.get("out") else None
+    def __init__(self, job: str, submission: Submission, fetch: bool) -> None:
+        self._submission, self._command, self._fetch = submission, submission.command, fetch
+        # A user's own pipeline does not say which of its paths are outputs, so any may be.
+        self._is_users = submission.pipeline not in registry.PIPELINES
+        self._order = RunOrder(job, submission.pipeline, {}, str(Path.cwd()))
+        self._out = _located(submission.settings["out"]) if submission.settings.get("out") else None
         self._needed: list[_Input] = []
         self._optional: dict[Path, _Input] = {}
         self._outputs: list[Path] = []
@@ -100,30 +93,30 @@ class _Packer:
         self._room = MOST_BYTES
 
     def pack(self, also: Sequence[Path]) -> Package:
-        command, order, fields = self._command, self._order, config_fields(self._command.config_type)
-        settings = dict(command.settings)
-        order.pipeline = self._code(command.pipeline)
+        command, order, fields = self._command, self._order, config_fields(self._command.config)
+        settings = dict(self._submission.settings)
+        order.pipeline = self._code(self._submission.pipeline)
         self._needed += [self._gather(_located(path), is_model=True) for path in also]
         for name, value in sorted(settings.items(), key=lambda pair: pair[0] in command.outputs):
             if name in command.code:
                 settings[name] = self._code(value)
-            elif value and (fields[name].kind is Path or name in command.inputs):
+            elif value and (fields[name].kind is Path or name in command.paths):
                 settings[name] = _each(value, functools.partial(self._path, name, fields[name].flag))
-        for one in self._needed:
-            if not self._take(one):
-                raise UsageError(f"{_relative(one.path)} is too large to send: {_LIMIT} in all")
+        for given in self._needed:
+            if not self._take(given):
+                raise UsageError(f"{_relative(given.path)} is too large to send: {_LIMIT} in all")
         if self._out and self._fetch:
             order.out = self._destination(self._out)
-        for one in sorted(self._optional.values(), key=lambda one: one.size):
-            if not self._take(one):
-                self._leave(one.path)
+        for given in sorted(self._optional.values(), key=lambda given: given.size):
+            if not self._take(given):
+                self._leave(given.path)
         order.settings = {name: simple(_each(value, self._final)) for name, value in settings.items()}
         if self._out and order.out and order.out.history[0]:
             order.out.is_seeded = self._take(self._gather(self._out, under=SEED))
         sent = (name.removeprefix(FILES) for name in self._sent if name.startswith(FILES) and not name.endswith("/"))
         if names := sorted(_relative(Path(name)) for name in sent):
             more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
-            say(f"sending {visible(', '.join(names[:_MOST_LISTED]))}{more}", command.quiet)
+            say(f"sending {visible(', '.join(names[:_MOST_LISTED]))}{more}", self._submission.quiet)
         archive = self._zip()
         if self._out and order.out:
             self._out.mkdir(parents=True, exist_ok=True)
@@ -133,18 +126,20 @@ class _Packer:
 
     def _code(self, target: str) -> str:
         file, _, name = target.rpartition(":")
-        if not file.endswith(".py"):
+        is_module = not file.endswith(".py")
+        path = files_of(file, Path.cwd()).get(file) if is_module else Path(file).expanduser().resolve()
+        if path is None:
             return target
-        path = Path(file).expanduser().resolve()
         if not path.is_file():
             raise UsageError(f"{file}: no such Python file")
         self._needed.append(code := _Input(path))
-        for one in needed_files([path], path.parent):
-            code.add(f"{FILES}{one}", one)
-        return f"{_relative(path)}:{name}"
+        entries, folder = (files_of(file, Path.cwd()).values(), Path.cwd()) if is_module else ([path], path.parent)
+        for module in needed_files(entries, folder):
+            code.add(f"{FILES}{module}", module)
+        return target if is_module else f"{_relative(path)}:{name}"
 
     def _path(self, setting: str, flag: str, value: Path | str) -> Any:
-        """What the job is given in place of a path. An `_Input` stands in until it is known whether that fits."""
+        """What the job is given in place of a path. An `_Input` is a placeholder until we know if it fits."""
         command, path = self._command, _located(Path(value))
         if setting in command.on_cluster or (not self._fetch and setting in ("out", *command.outputs)):
             self._order.on_head.append(setting)
@@ -163,9 +158,9 @@ class _Packer:
         elif not path.exists():
             if isinstance(value, str) or value.is_absolute():
                 return value
-            if not command.is_users:
+            if not self._is_users:
                 raise UsageError(f"{value}: no such file or folder; give one that is on the cluster by its full path")
-        if setting in command.outputs or command.is_users:
+        if setting in command.outputs or self._is_users:
             self._outputs.append(path)
         if setting in command.outputs or not path.exists():
             if path.parent.is_dir():
@@ -190,10 +185,10 @@ class _Packer:
                 if found.size > MOST_BYTES:
                     break
         elif stat.S_ISREG(mode):
-            for file in (path, *(linked_files(path) if is_model else ())):
+            for file in (path, *(registry.companions(path) if is_model else ())):
                 found.add(f"{FILES}{file}", file)
         else:
-            # A pipe, which has no twin on the cluster to fall back on.
+            # A pipe must be sent, since the cluster cannot have a copy of it.
             with path.open("rb") as stream:
                 found.add(f"{FILES}{path}", stream.read(MOST_BYTES + 1))
             self._needed.append(found)
@@ -210,19 +205,19 @@ class _Packer:
             elif path.is_file():
                 yield path
 
-    def _take(self, one: _Input) -> bool:
-        new = _Input(one.path)
-        for name in one.files.keys() - self._sent.keys():
-            new.add(name, one.files[name])
+    def _take(self, given: _Input) -> bool:
+        new = _Input(given.path)
+        for name in given.files.keys() - self._sent.keys():
+            new.add(name, given.files[name])
         if new.size > self._room:
             return False
         self._room -= new.size
-        self._sent |= one.files
+        self._sent |= given.files
         return True
 
     def _leave(self, path: Path) -> None:
         self._order.left[str(path)] = path.stat().st_size if path.is_file() else None
-        say(f"not sending {path}, since {_LIMIT}: the cluster must have it there", self._command.quiet)
+        say(f"not sending {path}, since {_LIMIT}: the cluster must have it there", self._submission.quiet)
 
     def _destination(self, out: Path) -> Destination:
         if out == Path.cwd() or out in Path.cwd().parents:
@@ -253,11 +248,11 @@ def zipped(entries: Mapping[str, Path | bytes]) -> bytes:
 
 
 def _each(value: Any, change: Any) -> Any:
-    return [change(one) for one in value] if isinstance(value, list | tuple) else change(value)
+    return [change(part) for part in value] if isinstance(value, list | tuple) else change(value)
 
 
 def _located(path: Path) -> Path:
-    """The full path, with its links kept unless a ".." passes through one."""
+    """The absolute path. Symlinks are resolved only if a ".." passes through one."""
     plain = Path(os.path.normpath(path.absolute()))
     return plain if os.path.realpath(plain) == os.path.realpath(path) else Path(os.path.realpath(path))
 

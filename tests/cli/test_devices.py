@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hybrid.cluster.probes import look
+from hybrid.cli.probes import look
 
 OWN = """
 import sys, threading, time

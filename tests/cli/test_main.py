@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hybrid.cli.main import main
-from hybrid.pipelines.usercode import Surroundings, load
+from hybrid.pipelines.worker.usercode import ImportContext, load
 
 EXAMPLE = Path(__file__).parents[2] / "examples/primes.py"
 
@@ -53,12 +53,13 @@ def test_a_node_without_the_users_folder_gets_a_copy(tmp_path, monkeypatch):
     (tmp_path / "code/tools/__init__.py").write_text("ANSWER = 42")
     (tmp_path / "code/far_away.py").write_text("def X():\n    import tools")
     load(f"{tmp_path}/code/far_away.py:X")
-    surroundings = Surroundings.here(with_sources=True)
+    imports = ImportContext.here(with_sources=True)
     (tmp_path / "code").rename(tmp_path / "gone")
     monkeypatch.setenv("HYBRID_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", [])
-    surroundings.enter()
-    assert [file.read_text() for entry in sys.path for file in Path(entry).glob("tools/__init__.py")] == ["ANSWER = 42"]
+    imports.enter()
+    copies = (Path(entry) for entry in sys.path if Path(entry).is_relative_to(tmp_path))
+    assert [file.read_text() for copy in copies for file in copy.glob("tools/__init__.py")] == ["ANSWER = 42"]
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ from pathlib import Path
 
 import psutil
 
-from hybrid.cluster.frameworks import cache_folder
-from hybrid.cluster.keeper import leave_out_dashboard
-from hybrid.cluster.lifetime import adopt_orphans, kill_descendants, reap_children
+from hybrid.cache import cache_folder
+from hybrid.cluster.processes import adopt_orphans, kill_descendants, reap_children
+from hybrid.cluster.ray_internals import leave_out_dashboard
 
 _ROOT = Path(__file__).parents[2]
 _NEW_MOUNTS = 0x20000

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from hybrid import UsageError
-from hybrid.cluster.address import contact
+from hybrid.cluster.connect import contact
 from hybrid.pipelines import Carried
 from tests.cluster.nodes import Nodes, can_hide_files, free_port
 from tests.cluster.users import CSPB, GPU_NODE, ROOT, SMALL_RL, TETRAHEDRON, User, three_nodes, wait_until

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from hybrid.accelerators import gpus
 from hybrid.cli.main import main
-from hybrid.cluster import gpus
 
 PARTITIONED = """\
 GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
@@ -110,7 +110,7 @@ def test_ray_starts_under_slurms_rocm_variable(tmp_path, monkeypatch):
 )
 def test_the_extra_suits_the_driver_and_the_card_and_is_found_with_nothing_installed(nvidia, query, extra):
     nvidia(query=query)
-    command = [sys.executable, "-S", "-m", "hybrid.cluster.gpus"]
+    command = [sys.executable, "-S", "-m", "hybrid.accelerators.gpus"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == f"{extra}\n"
 
 

@@ -35,7 +35,7 @@ class Count:
     count = 0
 
     def __call__(self):
-        if os.path.exists("resumed"):
+        if os.environ["SLURM_JOB_ID"] == "4712":
             return Stop(self.count)
         self.count = 7
         pathlib.Path("counting").touch()
@@ -139,7 +139,6 @@ def test_the_slurm_script_saves_at_its_signal_and_the_same_command_resumes(tmp_p
             assert job.wait() == 130
             assert json.loads(Path(tmp_path, "out/summary.json").read_text())["status"] == "interrupted"
             wait_until(lambda: not processes())
-            (tmp_path / "resumed").touch()
             job = sbatch(4712)
             assert (job.communicate()[0], job.returncode) == ("7\n", 0)
             assert not list(Path(folder).iterdir())

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from hybrid import HybridError, UsageError
 from hybrid.cli.main import main
 from hybrid.cli.submit import read_command
-from hybrid.cluster.jobs import JobServer
-from hybrid.cluster.needs import Need
+from hybrid.cluster.requirements import Requirement
 from hybrid.pipelines import Carried
-from hybrid.runs.linked import linked_files
-from hybrid.submit import lines, package
+from hybrid.rl.physics.linked import linked_files
+from hybrid.submit import package, protocol
+from hybrid.submit.jobs_api import JobServer
 from hybrid.submit.outputs import unpack
 
 MARKER = json.dumps({"format_version": 1, "pipeline": "sat", "identity": {}})
@@ -58,8 +58,8 @@ def archive(files):
 
 @given(st.sampled_from(["out", "err"]), st.binary() | st.text().map(lambda text: f"{text}\n".encode()))
 def test_any_output_is_one_line_of_text_in_the_log_and_comes_out_unchanged(stream, content):
-    (line,) = lines.encode(stream, content).decode().splitlines()
-    assert lines.decode(line) == (stream, content)
+    (line,) = protocol.encode_line(stream, content).decode().splitlines()
+    assert protocol.decode_line(line) == (stream, content)
 
 
 def test_folders_go_without_hidden_files_link_loops_or_the_run_folder():
@@ -214,7 +214,7 @@ def test_an_edit_survives_the_return_of_a_jobs_outputs():
 
 def test_a_nodes_file_of_the_same_size_is_refused_by_its_content():
     write({"weights.npz": "abcd"})
-    need = Need.of(Path("weights.npz"), is_cluster=True)
+    need = Requirement.of(Path("weights.npz"), is_cluster=True)
     for content, is_refused in (("abcd", False), ("abce", True)):
         write({"copy": content})
         Path("copy").replace("weights.npz")

@@ -3,18 +3,24 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import tomllib
 import uuid
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
-from hybrid import UsageError
+from hybrid import HybridError, UsageError
 from hybrid.cluster.machine import Machine, Node
+from hybrid.cluster.ray_internals import TESTED_VERSIONS, leave_out_dashboard
+from tests.cluster.users import ROOT
 
 PRELUDE = """
 import os, pathlib, sys, time
@@ -111,10 +117,59 @@ def test_a_private_ray_keeps_to_loopback_and_an_interrupt_leaves_only_a_folder_t
     assert_resumes(program)
 
 
+@pytest.mark.parametrize("version", [TESTED_VERSIONS[0], TESTED_VERSIONS[-1], "2.999"])
+def test_the_example_runs_on_the_oldest_the_newest_and_an_unknown_ray_and_contacts_nobody(version, tmp_path):
+    """strace sees every address that any process names, even for a moment."""
+    oldest = Path(sys.prefix, "ray-oldest")
+    if not (oldest.exists() and shutil.which("strace")):
+        pytest.skip("this needs strace, and the Ray that make test-all installs")
+    path = [oldest] if version == TESTED_VERSIONS[0] else []
+    if version == "2.999":
+        path = [tmp_path]
+        later = "import ray\nray.__version__ = '2.999.0'\n"
+        (tmp_path / "sitecustomize.py").write_text(later)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment |= {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT]))}
+    options = {"env": environment, "cwd": tmp_path, "text": True}
+    found = subprocess.check_output([sys.executable, "-c", "import ray; print(ray.__version__)"], **options)
+    assert found.startswith(version)
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,bind", "-o", "calls"]
+    run = [sys.executable, "-m", "hybrid", "run", f"{ROOT}/examples/primes.py:primes", "--limit", "1e6"]
+    assert json.loads(subprocess.check_output([*trace, *run], **options))["primes"] == 78_498
+    named = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text())
+    assert "127.0.0.1" in named
+    assert set(named) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_the_allowed_versions_of_ray_are_the_tested_ones():
+    dependencies = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    allowed = next(requirement.specifier for requirement in dependencies if requirement.name == "ray")
+    assert tuple(allowed.filter(f"2.{minor}" for minor in range(200))) == TESTED_VERSIONS
+
+
+@pytest.mark.parametrize("name", ["start_api_server", "start_head_processes"])
+def test_a_ray_that_has_renamed_its_api_server_is_not_started(name, monkeypatch):
+    from ray._private.node import Node
+
+    monkeypatch.delattr(Node, name)
+    with pytest.raises(HybridError, match="cannot be kept from contacting other hosts"):
+        leave_out_dashboard()
+
+
+def test_runs_inside_open_run_share_one_ray(program):
+    script = PRELUDE + (
+        "with open_run(quiet=True) as session:\n"
+        "    pipeline = Pipeline('p').stage(lambda batch: [os.getppid()])\n"
+        "    print(len({pipeline.run([0], session.config).results[0] for _ in range(2)}))\n"
+    )
+    output, errors = program.start("-c", script).communicate()
+    assert (output, errors, program.processes()) == ("1\n", "", [])
+
+
 def test_nothing_outlives_a_driver_that_is_killed(program):
     driver = program.run_own()
     wait_for_two_results(program, driver)
-    keeper = next(one for one in program.processes() if "hybrid.cluster.keeper" in " ".join(one.cmdline()))
+    keeper = next(one for one in program.processes() if "hybrid.cluster.supervisor" in " ".join(one.cmdline()))
     ray_folder = Path(json.loads(keeper.cmdline()[-1])["folder"])
     assert (ray_folder.stat().st_mode & 0o777, bool(list(ray_folder.glob("*/session_*/sockets")))) == (0o700, True)
     driver.kill()

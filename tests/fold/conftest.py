@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid.cluster.frameworks import prepare_jax
+from hybrid.accelerators.environment import prepare_jax
 from hybrid.fold.draft.weights import find_checkpoint
 
 

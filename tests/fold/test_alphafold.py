@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from alphafold.common import residue_constants
 from alphafold.data import feature_processing, parsers, pipeline, pipeline_multimer
 from alphafold.model import config as configs
 from alphafold.model import model, utils
@@ -95,7 +96,12 @@ def test_a_complex_has_the_features_of_alphafolds_own_pipeline(chains):
     msa, each = complex_of(*chains), {}
     for name, chain in zip("ABC", chains, strict=False):
         rows = pipeline.make_msa_features([parsers.parse_a3m(family(chain).a3m())])
-        raw = pipeline.make_sequence_features(chain, name, len(chain)) | rows | featurizing._blank_template(len(chain))
+        polyalanine_with_no_atoms = {
+            "template_aatype": np.tile(np.eye(22)[residue_constants.HHBLITS_AA_TO_ID["A"]], (1, len(chain), 1)),
+            "template_all_atom_positions": np.zeros((1, len(chain), 37, 3), np.float32),
+            "template_all_atom_masks": np.zeros((1, len(chain), 37), np.float32),
+        }
+        raw = pipeline.make_sequence_features(chain, name, len(chain)) | rows | polyalanine_with_no_atoms
         each[name] = pipeline_multimer.convert_monomer_features(
             raw | {f"{k}_all_seq": v for k, v in rows.items() if k != "num_alignments"}, name
         )

@@ -169,7 +169,7 @@ def test_a_tuned_path_that_fails_on_a_real_shape_gives_way_to_the_plain_one(fold
 
 def test_a_call_is_folded_in_stacks_and_a_bad_protein_in_one_fails_alone(weights):
     settings = replace(MONOMER, clusters=4, extra=8, recycles=1)
-    stage, job = stages.Predict(weights, settings, "tuned", stack=4), stages.Job(settings, 20, 0, {3: "name"})
+    stage, job = stages.Predict(weights, settings, "tuned", stack=4), stages.SeedRun(settings, 20, 0, {3: "name"})
     stage.setup(Context())
     chains = [CAGE, HELIX, HAIRPIN, CAGE[::-1], HELIX[::-1]]
     items = stages.Featurize()([(job, Msa((chain,), (Alignment(chain),))) for chain in chains])
@@ -207,7 +207,7 @@ def test_unified_memory_is_refused_without_a_gpu_and_set_only_when_asked(fold):
     with pytest.raises(UsageError, match="--unified-memory is for a GPU"):
         fold({"cage": CAGE}, unified_memory=True, gpus=0)
     program = (
-        "import os; from hybrid.cluster.frameworks import prepare_jax; prepare_jax('cpu', unified_memory=%s); "
+        "import os; from hybrid.accelerators.environment import prepare_jax; prepare_jax('cpu', unified_memory=%s); "
         "print(os.environ.get('TF_FORCE_UNIFIED_MEMORY'), os.environ.get('XLA_CLIENT_MEM_FRACTION'))"
     )
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from hybrid.cli.main import main
-from hybrid.cluster.locks import lock_file
+from hybrid.files import lock_file
 from hybrid.fold.alphafold.parameters import find_parameters
 
 NAMES = [f"params_model_{n}_{kind}.npz" for n in range(1, 6) for kind in ("ptm", "multimer_v3")]

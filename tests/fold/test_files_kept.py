@@ -8,8 +8,8 @@ import pytest
 
 import hybrid.fold
 from hybrid.cli.main import main
+from hybrid.files import file_digest
 from hybrid.fold.inputs.queries import read_queries
-from hybrid.runs.content import file_digest
 from tests.fold.test_formats import HOMOLOG, A, B, lines
 
 OPTIONS = {"executor": "inline", "quiet": True, "out": "o"}
@@ -64,6 +64,20 @@ def test_a_runs_config_with_other_inputs_leaves_that_run_alone(tmp_path, capsys)
     assert [path.name for path in tmp_path.glob("runs/*/alignments/*")] == ["n.a3m"]
     assert main(["run", "fold", "--config", "o/config.yaml", "--cpus", "1"]) == 0
     assert json.loads((tmp_path / "o/summary.json").read_text())["outcomes"]["resumed"] == 1
+
+
+def test_force_searches_again_a_dry_run_writes_nothing_and_a_removed_query_is_stale(tmp_path):
+    def summary():
+        return json.loads((tmp_path / "o/summary.json").read_text())
+
+    search()
+    search(force=True)
+    assert summary()["stages"]["search"]["items"] == 1
+    (tmp_path / "q.fasta").write_text(lines(">other", B))
+    assert main(["run", "fold", "--config", "o/config.yaml", "--dry-run"]) == 0
+    assert [path.name for path in tmp_path.glob("o/alignments/*")] == ["p.a3m"]
+    search()
+    assert summary()["stale"] == ["alignments/p.a3m"]
 
 
 def test_a_complex_comes_back_from_its_a3m_in_the_same_order(tmp_path):

@@ -57,6 +57,13 @@ READ = {
     "genes' names": ("q.csv", lines("Gene,Sequence", f"TNF-α,{A}", f"TNF-β,{B}"), {"TNF-alpha": A, "TNF-beta": B}),
     "copies": ("q.csv", lines("id,sequence,copies", f"p,{A},2", f"q,{B},"), {"p": f"{A}:{A}", "q": B}),
     "a second sequence": ("q.csv", lines("id,sequence,sequence2", f"p,{A},{B}"), {"p": f"{A}:{B}"}),
+    "columns that only look like ours": (
+        "q.csv",
+        lines("id,sequence,chains,seq_n,copy_number", f"p,{A},1,4,3"),
+        {"p": A},
+    ),
+    "a tag on its own line": ("q.fasta", lines(">p", "MHHHHHH", A), {"p": f"MHHHHHH{A}"}),
+    "a line in lower case": ("q.fasta", lines(">p", A, A.lower(), A), {"p": A * 3}),
     "an empty a3mpath": ("q.csv", lines("id,sequence,a3mpath", f"p,{A},"), {"p": A}),
     **{
         f"the column {title}": ("q.csv", lines(f"id,{title}", f"p,{A}"), {"p": A})
@@ -82,6 +89,7 @@ REFUSED = {
     "chains with no lengths": ("q.a3m", lines(">101\t102", A + B), "line 1: .* lacks the first line"),
     "two bare proteins": ("q.txt", lines(A, B), "line 2: .* may be several proteins"),
     "a list of genes": ("q.txt", lines("EGFR", "KRAS", "MYC", "PTEN"), "line 2: .* or names"),
+    "proteins of a wrapping width": ("q.txt", lines(A * 3, A * 3), "line 2: .* may be several proteins"),
     "a lost >": ("q.fasta", lines(">a", A, "lysin", B), 'line 3: .* lost its ">"'),
     "a lost > in capitals": ("q.fasta", lines(">a", A, "EGFR", B), 'line 3: .* lost its ">"'),
     "labelled chains": ("q.fasta", lines(">mab", f"Heavy: {A}", f"Light: {B}"), "reads as text"),

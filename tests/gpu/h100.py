@@ -12,7 +12,7 @@ import jax
 from jax.experimental import topologies
 from jaxlib import _jax
 
-from hybrid.cluster.kernels import memory_of
+from hybrid.accelerators.selfcheck import memory_of
 
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "add-dependency", "after-all")
 

@@ -105,10 +105,13 @@ def test_a_planted_tensor_on_the_host_is_caught(device):
 def test_one_graph_replays_every_update_exactly_and_goes_on_after_a_restore(algo, device):
     plain, replayed = make(algo), make(algo, DEVICE, graph=True)
     np.testing.assert_equal(trained(replayed), (expected := trained(plain)))
-    trained(replayed, count=3)
+    # A checkpoint leaves out APPO's last three rounds, so the updates that the restore undoes repeat those rounds.
+    twin = make(algo)
+    trained(twin, count=2)
+    for rollouts in rounds(twin, count=3, first=2):
+        twin.update(rollouts)
+        replayed.update(rollouts)
     replayed.restore(expected[1])
-    if algo == "appo":  # Its last rollouts are no part of a checkpoint.
-        plain._stored = replayed._stored = 0
     np.testing.assert_equal(trained(replayed, count=2, first=5), trained(plain, count=2, first=5))
     rollouts, device.launches = next(rounds(replayed)), 0
     replayed.launch(rollouts)
@@ -192,8 +195,10 @@ def test_an_option_that_fails_is_named_in_every_run(device, monkeypatch):
     assert [choose(compile="auto"), choose(compile="auto")] == [(Mode(graph=True), [complaint])] * 2
 
 
-def test_the_callers_own_choice_of_tf32_is_left_as_it_was(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_the_callers_own_choice_of_tf32_is_left_as_it_was(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda before=matmul.fp32_precision: setattr(matmul, "fp32_precision", before))
+    matmul.fp32_precision = "tf32"
     trained(make("ppo"), count=1)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 

@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 
-from hybrid.cluster.kernels import SelfCheck, relative_error
+from hybrid.accelerators.selfcheck import SelfCheck, relative_error
 from hybrid.pipelines import Context
 from hybrid.sat import descent, lanes, matrix, objectives
 
@@ -78,7 +78,7 @@ def test_the_gradient_lane_on_a_gpu_takes_the_path_that_it_should(
             sparse._replace(occurrences=lists and lists._replace(rest=0 * lists.rest + lists.rest.max())), *rest
         )
 
-    monkeypatch.setattr("hybrid.cluster.frameworks.prepare_jax", lambda device, warn: device)
+    monkeypatch.setattr("hybrid.accelerators.environment.prepare_jax", lambda device, warn: device)
     descent.descend.clear_cache()
     if is_faulty:
         monkeypatch.setattr(objectives, "spread", forgets_the_overflow)

@@ -15,7 +15,7 @@ import pytest
 
 from hybrid import HybridError, UsageError
 from hybrid.cluster import machine
-from hybrid.cluster.needs import Need
+from hybrid.cluster.requirements import Requirement
 from hybrid.pipelines import Pipeline
 from tests.cluster.nodes import can_hide_files
 from tests.pipelines.victim import wait_until
@@ -51,7 +51,7 @@ def test_a_stage_does_not_start_without_what_it_needs(need, message):
 
 def test_another_version_of_a_needed_file_is_refused(tmp_path):
     (path := tmp_path / "db").write_text("new")
-    need = Need.of(path, is_cluster=True)
+    need = Requirement.of(path, is_cluster=True)
     assert need.problem() is None
     path.write_text("older")
     assert "of 5 bytes and not 3" in need.problem()

@@ -8,9 +8,9 @@ import pytest
 
 from hybrid import UsageError
 from hybrid.pipelines import Pipeline
-from hybrid.pipelines.drivers.gangs import Gang
-from hybrid.pipelines.drivers.host import Report
+from hybrid.pipelines.executors.group import Gang
 from hybrid.pipelines.scheduler.messages import Died, Lost, ReplicaId
+from hybrid.pipelines.worker.runner import WorkerReply
 
 
 class Sum:
@@ -73,5 +73,5 @@ def test_a_gang_cannot_run_inline():
 
 def test_only_the_first_trouble_in_a_gang_is_heard():
     gang = Gang(ReplicaId("g", 0, 0), 2)
-    heard = [gang.merge(Report(Lost(member))) for member in gang.members]
+    heard = [gang.merge(WorkerReply(Lost(member))) for member in gang.members]
     assert [[type(report.event) for report in reports] for reports in heard] == [[Lost, Died], []]

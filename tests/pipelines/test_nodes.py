@@ -70,12 +70,12 @@ def test_a_path_that_a_node_lacks_is_named_with_the_node_before_any_work(cluster
 
 DEMAND = """
 import sys, ray
-from hybrid.cluster.demand import Demand
+from hybrid.cluster.autoscaler import ResourceRequests
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 ray.init(sys.argv[1], logging_level="ERROR")
 if len(sys.argv) > 2:
-    Demand(most_gpus=2).ask(40, 8)
+    ResourceRequests(most_gpus=2).ask(40, 8)
     print(flush=True)
     sys.stdin.read()
 state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)

@@ -135,7 +135,7 @@ def test_an_interrupted_stage_with_state_counts_each_input_once(tmp_path):
 
 def test_a_saved_state_is_refused_to_other_settings(tmp_path):
     run(Total(), [1], tmp_path)
-    with pytest.raises(UsageError, match="stages and settings"):
+    with pytest.raises(UsageError, match=r"stage .* has a saved state, and .* has changed since.*--force"):
         run(Total(100), [1], tmp_path)
 
 

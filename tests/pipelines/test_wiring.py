@@ -7,7 +7,7 @@ import pytest
 from hybrid import UsageError
 from hybrid.cluster.machine import Machine, Node
 from hybrid.pipelines import Pipeline, Queue
-from hybrid.pipelines.placement import place
+from hybrid.pipelines.scheduler.allocation import allocate
 
 GIB = 1 << 30
 
@@ -43,7 +43,7 @@ def test_a_mistake_in_the_wiring_is_named(build, message):
 
 
 def placed(pipeline, cpus=2, gpus=(0,), memory=16 * GIB):
-    return place(pipeline._graph, Machine(cpus, tuple(Node(count, memory) for count in gpus))).stages
+    return allocate(pipeline._graph, Machine(cpus, tuple(Node(count, memory) for count in gpus))).stages
 
 
 @pytest.mark.parametrize(

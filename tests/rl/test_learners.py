@@ -39,15 +39,20 @@ class Loop:
         return [self.learner.update([self.rollout()]) for _ in range(updates)]
 
     def samples(self, rollout):
-        self.learner._store(self.learner._staging.pack([rollout])())
-        with torch.no_grad():
-            return self.learner.samples(self.learner.experience())
+        """Update on `rollout`, and return the samples that the update trained on."""
+        compute, seen = self.learner.samples, []
+        self.learner.samples = lambda batch: (seen.append(compute(batch)), seen[-1])[1]
+        self.learner.update([rollout])
+        (samples,) = seen
+        return samples
 
 
 @pytest.mark.parametrize("kind", [PPO, APPO])
 def test_truncated_episode_bootstraps_from_final_observation(kind, counter):
     loop = Loop(kind, counter(2), gamma=0.5, lam=1.0)
-    loop.learner.critic.forward = lambda obs: 100 * obs[..., 0] * 1.01  # 100 × steps so far, once normalised
+    forward = loop.learner.critic.forward
+    # 100 × steps so far, once normalised. The last term gives the critic's parameters a gradient.
+    loop.learner.critic.forward = lambda obs: 100 * obs[..., 0] * 1.01 + 0 * forward(obs)
     targets = loop.samples(loop.rollout()).value_target
     # Environment 0 terminates at its third step. Environment 1 is cut off at its fifth, in a state worth 500.
     assert targets[:3, 0].tolist() == pytest.approx([1.75, 1.5, 1], abs=1e-3)
@@ -58,12 +63,13 @@ def test_appo_ratio_is_impacts_and_it_trains_on_the_last_three_rollouts():
     loop = Loop(APPO, replay=3)
     stale = loop.rollout()
     loop.train(4)
+    std = loop.learner.actor.log_std.detach().exp()
     samples = loop.samples(stale)
     assert samples.action.shape[1] == 3 * SMALL.envs
 
     newest = np.s_[:, SMALL.envs : 2 * SMALL.envs]  # The fifth round takes the second's place.
     np.testing.assert_array_equal(samples.action[newest], stale.action)
-    target = Normal(samples.old_mean[newest], loop.learner.actor.log_std.detach().exp())
+    target = Normal(samples.old_mean[newest], std)
     pi_t, mu = target.log_prob(samples.action[newest]).sum(-1).exp(), torch.tensor(stale.log_prob).exp()
     assert (pi_t > mu).any() and (pi_t < mu).any()
     torch.testing.assert_close(1 / samples.anchor_log_prob[newest].exp(), (mu / pi_t).clamp(max=1) / mu)

@@ -46,18 +46,13 @@ def tensorboard_steps(folder):
     return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("updates")]
 
 
-def train_until_balanced(steps, **options):
-    """A run whose stages overlap does not repeat from its seed, so the step at which it succeeds varies."""
-    for budget in range(steps, 4 * steps, steps // 3):
-        result = train(PENDULUM, steps=budget, **options)
-        if gymnasium_return(result.policy.path, PENDULUM) == evaluate(result.folder, episodes=4).episode_return == 1000:
-            return result
-    pytest.fail(f"the pendulum still falls after {result.steps} steps")
+def assert_balances(result):
+    assert gymnasium_return(result.policy.path, PENDULUM) == evaluate(result.folder, episodes=4).episode_return == 1000
 
 
 @pytest.mark.parametrize("algo", ["ppo", "appo"])
 def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_cluster):
-    result = train_until_balanced(60_000, algo=algo, collectors=2, out=tmp_path, quiet=True, gpus=0)
+    assert_balances(result := train(PENDULUM, algo=algo, collectors=2, out=tmp_path, quiet=True, gpus=0))
     lags = column(tmp_path, "policy_lag")
     assert max(lags) == 0 if algo == "ppo" else 0 < np.mean(lags) <= 3
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == list(range(1024, result.steps + 1, 1024))
@@ -66,16 +61,15 @@ def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_clus
 
 @pytest.mark.parametrize("algo", ["fastsac", "flashsac"])
 def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, tmp_path, ray_cluster):
-    options = {"algo": algo, "out": tmp_path, "quiet": True, "gpus": 0}
-    first = train_until_balanced(45_000, **options)
-    assert 0 < np.mean(column(tmp_path, "policy_lag")) <= max(column(tmp_path, "policy_lag")) <= 3
+    # In lock-step a run repeats from its seed.
+    options = {"algo": algo, "max_lag": 0, "collectors": 1, "out": tmp_path, "quiet": True, "gpus": 0}
+    assert_balances(first := train(PENDULUM, **options))
     assert set(first.metrics[-1]) < set(COLUMNS)
     stored = read_checkpoint(tmp_path).learner["replay/rows"]
     assert len(stored) == first.steps
 
     resumed = train(PENDULUM, steps=first.steps + 2000, **options | INLINE)
-    # An untrained policy lasts about 25 steps.
-    assert evaluate(tmp_path, episodes=4).episode_return > 100
+    assert_balances(resumed)
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path)
     np.testing.assert_array_equal(read_checkpoint(tmp_path).learner["replay/rows"][: len(stored)], stored)
     before, last, after = *first.metrics[-2:], resumed.metrics[len(first.metrics)]
@@ -83,6 +77,21 @@ def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, t
     assert after["gradient_steps"] - last["gradient_steps"] == last["gradient_steps"] - before["gradient_steps"]
     for name in ("value_loss", "q", "temperature", "learning_rate"):
         assert after[name] == pytest.approx(last[name], rel=0.2)
+
+
+def test_off_policy_collectors_run_ahead_within_their_lag(tmp_path, ray_cluster):
+    train(PENDULUM, algo="fastsac", steps=8000, out=tmp_path, quiet=True, gpus=0)
+    assert 0 < np.mean(column(tmp_path, "policy_lag")) <= max(column(tmp_path, "policy_lag")) <= 3
+
+
+def test_a_dry_run_and_force_leave_a_policy_alone(tmp_path, capsys):
+    train(PENDULUM, steps=1024, out=tmp_path, **INLINE)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    train(PENDULUM, steps=4096, out=tmp_path, dry_run=True, **INLINE)
+    assert capsys.readouterr().out == "would train from step 1,024 to 4,096\n"
+    with pytest.raises(UsageError, match="--force would replace a trained policy"):
+        train(PENDULUM, out=tmp_path, force=True, **INLINE)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
 def test_ppo_repeats_from_a_seed_under_either_executor(tmp_path, ray_cluster):

@@ -105,7 +105,7 @@ def test_every_hyperparameter_can_be_overridden(algo, kind, preset):
 
 def test_importing_the_package_loads_no_framework():
     heavy = {"torch", "mujoco", "ray", "gymnasium", "onnx", "onnxruntime"}
-    program = f"import sys, hybrid.rl, hybrid.cli.rl, hybrid.cli.eval; print({heavy} & set(sys.modules))"
+    program = f"import sys, hybrid.rl, hybrid.rl.command, hybrid.cli.eval; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
 
 

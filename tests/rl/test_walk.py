@@ -93,7 +93,7 @@ def test_moving_as_commanded_pays_more_than_standing():
     task.sim.qpos[:] = task.sim.model.key("home").qpos
     task.sim.qpos[:, 2:7] = 0.32, np.sqrt(0.5), 0, 0, np.sqrt(0.5)  # Facing along the world's y axis.
     task.sim.qvel[:] = 0
-    task.sim.qvel[0, 1], task.command[:], task._phase[:] = 0.8, (0.8, 0, 0), 0
+    task.sim.qvel[0, 1], task.command[:], task.gait_phase[:] = 0.8, (0.8, 0, 0), 0
     reward, _ = task.step(np.zeros((2, 12)))
     assert task.measures()["velocity_error"] == pytest.approx([0, 0.8], abs=0.02)
     assert reward[0] - reward[1] > task.dt
@@ -177,7 +177,8 @@ def test_a_robot_stands_on_the_ground_that_its_file_has(tmp_path, shape, top):
     task = changed_robot(tmp_path, ground)
     envs = Environments(task)
     assert not any(envs.step(np.zeros((4, 12))).terminated.any() for _ in range(25))
-    np.testing.assert_allclose(task.sim.fields["site_xpos"][:, task._sites, 2] - task.sole, top, atol=0.02)
+    feet = [task.sim.model.site(name).id for name in task.feet]
+    np.testing.assert_allclose(task.sim.fields["site_xpos"][:, feet, 2] - task.sole, top, atol=0.02)
 
 
 def test_a_misspelt_reward_weight_is_refused():

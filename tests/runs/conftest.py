@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from hybrid.runs.description import Description
-from hybrid.runs.history import History
+from hybrid.runs.metrics.history import Description, History
 
 
 class Script:

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import hybrid
 from hybrid.cli.main import main
 from hybrid.fold import Row
-from hybrid.runs.tables import csv_text
+from hybrid.tables import csv_text
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTILE = '<script>document.title="run"</script><img src=x onerror=alert(1)> </table></template>&lt;'

@@ -7,12 +7,12 @@ import sys
 
 import numpy as np
 
-from hybrid.runs.content import content_id
+from hybrid.pipelines import content_id
 
 PROGRAM = """
 import dataclasses, logging, re
 import numpy as np
-from hybrid.runs.content import content_id
+from hybrid.pipelines import content_id
 LIMIT = {limit}
 log = logging.getLogger("x")
 def helper(x):

@@ -7,10 +7,10 @@ import json
 import pytest
 
 from hybrid import HybridError, UsageError
+from hybrid.console import say
 from hybrid.pipelines import Pipeline
 from hybrid.runs.folder import RunFolder, default_folder
-from hybrid.runs.progress import say
-from hybrid.runs.tables import csv_text
+from hybrid.tables import csv_text
 
 
 def contents(folder):
@@ -51,10 +51,10 @@ def test_a_file_is_no_folder(out, tmp_path):
 
 def test_a_write_that_fails_names_the_file_and_leaves_nothing_behind(tmp_path):
     with RunFolder.open(tmp_path, "p") as folder:
-        folder.write("a/b", "old")
+        folder.write_own("a/b", "old")
         before = contents(tmp_path)
         with pytest.raises(HybridError, match=r"cannot write .*/a: "):
-            folder.write("a", "new")
+            folder.write_own("a", "new")
         assert contents(tmp_path) == before
 
 
@@ -107,7 +107,7 @@ def test_a_link_in_a_strangers_folder_leads_nowhere(name, tmp_path):
         pytest.raises(UsageError, match="leads out of the run folder"),
         RunFolder.open(tmp_path / "run", "p") as folder,
     ):
-        folder.outputs.write("structures/a.pdb", "x")
+        folder.write("structures/a.pdb", "x")
     assert not list((tmp_path / "home").iterdir())
 
 

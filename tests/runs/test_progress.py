@@ -8,9 +8,8 @@ import time
 import pytest
 from rich.cells import cell_len
 
-from hybrid.runs.progress import progress_line
-from hybrid.runs.status import Gauge
-from hybrid.runs.terminal import render
+from hybrid.runs.progress.status import Gauge, progress_line
+from hybrid.runs.progress.terminal import render
 
 # Each item waits for a file, so the test decides when the run moves on.
 PROGRAM = """

@@ -18,7 +18,7 @@ from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines import Pipeline
 from hybrid.runs.report import Line, chart, tag
 from hybrid.runs.report.writing import Report
-from hybrid.runs.tables import csv_text, read_rows
+from hybrid.tables import csv_text, read_rows
 
 STUCK = """
 import time

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid.runs.series import Coverage, Series, bin_width
+from hybrid.runs.metrics.series import Coverage, Series, bin_width
 
 TIMES = st.floats(0, 1e6) | st.floats(0, 1)
 

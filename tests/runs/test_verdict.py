@@ -4,7 +4,7 @@ import time
 import pytest
 
 from hybrid.pipelines import Done, Pipeline, Stop
-from hybrid.runs.verdict import judge
+from hybrid.runs.metrics.bottleneck import judge
 
 GPU = {"wants_gpu": True, "device": "gpu", "replicas": "auto"}
 NO_GPU = {"wants_gpu": True}

@@ -55,7 +55,7 @@ def test_bad_file_among_many_exits_1_and_its_name_stays_text(run, tmp_path):
 
 def test_kissat_answers_although_ray_cannot_start(oracle, tmp_path):
     """Python loads `sitecustomize` in every process, and here it ends the one that boots Ray."""
-    broken = "import os, sys\nif 'hybrid.cluster.keeper' in ' '.join(sys.orig_argv):\n    os._exit(1)\n"
+    broken = "import os, sys\nif 'hybrid.cluster.supervisor' in ' '.join(sys.orig_argv):\n    os._exit(1)\n"
     (tmp_path / "sitecustomize.py").write_text(broken)
     (tmp_path / "f.cnf").write_text(oracle.dimacs(oracle.random(230, 1000, 0, planted=False)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}

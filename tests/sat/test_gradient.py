@@ -81,7 +81,7 @@ def test_a_position_too_near_zero_to_have_a_side_is_not_taken_for_a_model(tuned)
     )
     # The forces here cancel, so each variable is drawn to 0.
     assert {search.advance(100)[0].unsatisfied for _ in range(10)} == {1}
-    assert np.abs(descent._projected(jnp.array([[0.0], [1e-9], [-1e-9], [1]]), np.float16)).min() > 0
+    assert np.abs(descent.projected(jnp.array([[0.0], [1e-9], [-1e-9], [1]]), np.float16)).min() > 0
 
 
 @pytest.mark.parametrize("tuned", [False, True])

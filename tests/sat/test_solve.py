@@ -157,7 +157,7 @@ def test_proof_replaces_a_proof_and_no_other_file(tmp_path):
 
 
 def test_a_cut_off_file_is_an_error_in_a_batch_even_if_an_earlier_run_answered_it(oracle, tmp_path):
-    (path := tmp_path / "hole.cnf").write_text(oracle.dimacs(oracle.pigeons(5))[:300])
+    (path := tmp_path / "hole.cnf").write_text("".join(oracle.dimacs(oracle.pigeons(5)).splitlines(keepends=True)[:30]))
     solve_files([path], out=tmp_path / "run", relaxed=True, **QUICK)
     assert rows(tmp_path / "run")[0]["status"] == "SAT"
     for out in ("run", "fresh"):

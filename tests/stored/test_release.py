@@ -13,6 +13,7 @@ import pytest
 
 import hybrid.rl
 from hybrid.cli.main import main
+from hybrid.pipelines import Pipeline, load
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
@@ -22,7 +23,7 @@ from tests.stored.record import COMMANDS, arguments, networks
 
 RELEASE = Path(__file__).with_name("9762202")
 # What every run writes anew.
-REWRITTEN = ("config.yaml", "events.jsonl", "summary.json", "report.html", ".lock", "written.jsonl")
+REWRITTEN = ("config.yaml", "events.jsonl", "summary.json", "report.html", ".lock", "written.jsonl", "manifest.json")
 GOLDEN_IDS = {
     "draft": ["a1a90c490d2268a4df37caa7fd4b6dc0"],
     "alphafold2": ["c498de150dba835eb9e1ffe01d5e6bd2"],
@@ -34,7 +35,7 @@ GOLDEN_IDS = {
         "256ca6a9bf25eeb59ed4f517f22de264",
     ],
 }
-same_bytecode = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a user's ids hold Python 3.11's bytecode")
+same_bytecode = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the release's ids held 3.11's bytecode")
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +99,16 @@ def test_the_alignment_cache_spares_a_new_run_its_search():
     assert main([*arguments("draft"), "--search-only", "--out", "new"]) == 0
     assert "search" not in calls("new")
     assert contents("new/alignments") == contents(RELEASE / "draft/alignments")
+
+
+@same_bytecode
+def test_equal_inputs_that_the_release_entered_under_one_id_are_not_counted_again():
+    ledger = Path("total/ledger.jsonl")
+    ledger.write_text(ledger.read_text().replace(GOLDEN_IDS["total"][1], GOLDEN_IDS["total"][0]))
+    pipeline = Pipeline("total").stage(load("inputs/total.py:Add")())
+    for _ in range(2):
+        run = pipeline.run([1, 1, 3, 4], out="total", executor="inline")
+        assert (sorted(run.results), calls("total")) == ([1, 3, 6, 10], {})
 
 
 @same_bytecode

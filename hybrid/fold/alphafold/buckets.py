@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# A GPU spends this many operations' time on launching a pass's kernels, so with less to do it waits for the host.
+# A GPU could do this many operations while the host launches one pass's kernels, so a smaller pass is launch-bound.
 # It is an estimate: 30 ms at 130 TFLOP/s.
 _LAUNCH_OPERATIONS = 4e12
 _LARGEST_STACK = 8
@@ -21,7 +21,7 @@ def operations(length: Any, rows: int) -> Any:
 
 
 def stack_size(length: float, rows: int, proteins: int) -> int:
-    """How many of so many `proteins` a GPU should fold at once: a power of two, and no more than hide its launches."""
+    """A GPU's batch size: a power of two, at most `proteins`, and no larger than it takes to hide launch latency."""
     return (
         1 << max(1, min(int(_LAUNCH_OPERATIONS / operations(length, rows)), proteins, _LARGEST_STACK)).bit_length() - 1
     )
@@ -35,10 +35,10 @@ def choose_buckets(
     replicas: int = 1,
     compiled: Mapping[int, float] | None = None,
 ) -> dict[int, int]:
-    """Each length's bucket, such that compiles and `passes` passes for every protein cost least in all.
+    """Each length's bucket, chosen to minimise the total cost of compiling and of `passes` passes per protein.
 
-    A bucket with more than one replica's share of the work has to be compiled by several. `compiled` gives lengths that
-    cost less, since they have been compiled before.
+    A bucket with more than one replica's share of the work has to be compiled by several. `compiled` gives the lower
+    cost of each length that has been compiled before.
     """
     counts, compiled = Counter(lengths), compiled or {}
     sizes = sorted({*counts, *compiled})
@@ -64,5 +64,5 @@ def choose_buckets(
         return {size: buckets[size] for size in counts}, work
 
     _, work = cheapest(share=np.inf)
-    # Another replica's help pays only once the excess outweighs its compile.
+    # A bucket is worth sharing with another replica only if its excess work costs more than that replica's compile.
     return cheapest(share=(work + compile_cost) / replicas)[0]

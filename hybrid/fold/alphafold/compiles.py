@@ -8,22 +8,22 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hybrid.cluster.frameworks import cache_folder
+from hybrid.cache import cache_folder
 from hybrid.fold.alphafold.buckets import operations
 from hybrid.fold.alphafold.settings import Settings
-from hybrid.runs.content import content_id
+from hybrid.pipelines import content_id
 
-# Until there is a measurement: seconds to compile, and operations a second. A GPU's are an estimate. The best plan
-# changes only with the square root of either.
+# Used until there is a measurement: seconds to compile and operations a second, for a CPU and (estimated) for a GPU.
+# They can be rough, since the best plan changes only with the square root of either.
 _GUESS = {False: (12.0, 80e9), True: (60.0, 25e12)}
-# Tracing, which JAX's cache does not spare.
+# The share of a compile's time that goes on tracing, which is repeated even when JAX's cache has the executable.
 _LOADING_SHARE = 0.25
 _MOST_NOTES = 1000
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Counted in the operations that the device could have done meanwhile."""
+    """Times, expressed as the number of operations that the device could have done in them."""
 
     compiling: float
     loading: dict[int, float] = field(default_factory=dict)
@@ -39,7 +39,7 @@ def note(on_gpu: bool, settings: Settings, length: int, compile_seconds: float, 
 
 
 def costs(on_gpu: bool, settings: Settings) -> Costs:
-    """A shape's first note is of its compile, and any later one is of loading it."""
+    """The first time noted for a shape is that of compiling it. Later ones are of loading it from JAX's cache."""
     times: dict[tuple[str, int], list[float]] = {}
     rates = []
     with contextlib.suppress(OSError):

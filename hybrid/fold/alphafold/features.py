@@ -1,4 +1,4 @@
-"""The network's input arrays, as small as they can be. `inputs` turns them into ColabFold's, without templates."""
+"""The network's input arrays, in compact form. `inputs` expands them to ColabFold's features, without templates."""
 
 import hashlib
 import math
@@ -30,9 +30,9 @@ class Features:
     settings: Settings
     seed: int
     arrays: Arrays
-    """The same for every seed. The alignment has only its own rows."""
+    """The same for every seed. The alignment is not padded yet."""
     depth: int
-    """The rows that it is padded to on the device."""
+    """The number of rows that the alignment is padded to on the device."""
     order: NDArray[np.int64]
     """Where each of the query's residues lies in the arrays, which keep the copies of a chain together."""
     digest: str
@@ -47,7 +47,7 @@ def make_features(msa: Msa, settings: Settings, seed: int) -> Features:
     if shallow:
         settings = replace(settings, clusters=SHALLOW, extra=1)
     if settings.multimer:
-        # The multimer samples rows inside the network, so it gets them all. A dimer has at most one step of them.
+        # The multimer samples rows itself, so it gets them all, padded to a multiple of `step`. A dimer fits in one.
         arrays, samples, step = _multimer(msa), {}, 2 * feature_processing.MSA_CROP_SIZE
         depth = max(SHALLOW if shallow else step * math.ceil(len(arrays["msa"]) / step), settings.clusters + 1)
     else:

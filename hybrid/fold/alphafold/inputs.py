@@ -1,4 +1,4 @@
-"""Features on the device. They travel as bytes and row numbers, and there become the floats of each pass."""
+"""Features on the device. They are uploaded as bytes and row numbers, and expanded to floats there for each pass."""
 
 from collections import OrderedDict
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ def _normalised(act: Array, name: str) -> Array:
 
 
 def _fixed(array: Array) -> Array:
-    """XLA would otherwise fold a transpose into the product beside it, and take a slower way through both."""
+    """XLA would otherwise fold a transpose into the product beside it, which makes both slower."""
     return jnp.asarray(jax.lax.optimization_barrier(array))  # type: ignore[no-untyped-call]
 
 
@@ -83,7 +83,7 @@ def _triangle_attention(module: Any, pair: Array, mask: Array) -> Array:
 
 
 def _triangle_multiplication(module: Any, pair: Array, mask: Array) -> Array:
-    """Algorithms 11 and 12. The edges are [channel, residue, residue] from start to end."""
+    """Algorithms 11 and 12. The edges keep the layout [channel, residue, residue] throughout."""
     length, width, channels = len(pair), pair.shape[-1], module.config.num_intermediate_channel
     act = _normalised(pair, "left_norm_input").reshape(-1, width)
     projection, gate = (

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from alphafold.model import utils
 
-from hybrid.cluster.kernels import is_out_of_memory
+from hybrid.accelerators.selfcheck import is_out_of_memory
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold import compiles
 from hybrid.fold.alphafold.inputs import Inputs
@@ -45,12 +45,12 @@ class Network:
     def predict(self, proteins: Sequence[Inputs], model: int, stack: int = 1) -> list[Prediction]:
         """Fold proteins of one shape together, in an executable for `stack` of them.
 
-        Raises MemoryError if the device cannot hold that in any way.
+        Raises MemoryError if even the architecture that needs least memory does not fit on the device.
         """
         settings, length = proteins[0].features.settings, proteins[0].length
         parameters, plain = self.parameters(model, settings.multimer), self.plain_architecture(settings, model)
         *ways, last = self.device.architectures(plain, length, self.tuned, stack)
-        # The last way is tried afresh each time, since another program may have had the memory for a while.
+        # The smallest architecture is always retried, since another program may have held the memory only briefly.
         for architecture in [*(way for way in ways if (way, length, stack) not in self._too_large), last]:
             try:
                 return self._recycle(architecture, parameters, proteins, model, stack)
@@ -58,7 +58,7 @@ class Network:
                 if not is_out_of_memory(error):
                     raise
                 self._too_large.add((architecture, length, stack))
-        # Raised here, it keeps no traceback whose frames would hold on to the device's memory.
+        # Raised outside the `except`, so that no traceback's frames keep device arrays alive.
         raise MemoryError
 
     def plain_architecture(self, settings: Settings, model: int) -> Architecture:
@@ -92,7 +92,7 @@ class Network:
             if len(settled) == len(proteins):
                 break
         made = [_prediction(protein, model, *settled[row]) for row, protein in enumerate(proteins)]
-        # A network that has been cut short says nothing about a real one.
+        # Timings of a network with fewer blocks, as in tests, would mislead the planning for a real one.
         if not executable.is_timed and architecture.blocks == Architecture._field_defaults["blocks"]:
             executable.is_timed, each = True, (time.perf_counter() - began) / (recycle + 1) / stack
             compiles.note(bool(self.device.memory), settings, first.length, executable.seconds, each)

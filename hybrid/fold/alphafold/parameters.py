@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from hybrid.errors import UsageError
-from hybrid.runs.content import content_id
+from hybrid.pipelines import content_id
 
 # Only the monomer network embeds residue offsets under the first name, and only the multimer under the second.
 _MARKS = {False: "/pair_activiations//", True: "/position_activations//"}

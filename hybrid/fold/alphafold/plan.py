@@ -47,7 +47,7 @@ class Plan:
             )
         self.weights, self._plots = config.weights.absolute(), config.plots
         self._seeds = range(config.seed, config.seed + config.seeds)
-        self.jobs, self.parameter_bytes = len(queries) * config.seeds, 0
+        self.seed_runs, self.parameter_bytes = len(queries) * config.seeds, 0
         self.parameter_files: list[Path] = []
         self._settings: dict[bool, Settings] = {}
         self._parameters: dict[bool, dict[int, str]] = {}
@@ -72,17 +72,17 @@ class Plan:
         self.feature_bytes = max((self._feature_bytes(query, bool(config.db)) for query in queries), default=0)
         """The most that one item's features take. For a compressed A3M file it is an estimate."""
         self.stack = self.batch = 1
-        """The most proteins on the card at once, and in one call."""
+        """`stack` is the most proteins in one pass on the GPU, and `batch` the most in one call of the stage."""
         if on_gpu and queries:
             # Where long proteins take most of the time, stacking the short ones would not repay its compiles.
             typical = (sum(query.length**2 for query in queries) / len(queries)) ** 0.5
-            rows, each = max(settings.clusters for settings in self._settings.values()), self.jobs // replicas
+            rows, each = max(settings.clusters for settings in self._settings.values()), self.seed_runs // replicas
             self.stack = 1 if config.kernels == "plain" else stack_size(typical, rows, each)
-            # The second half of a call is uploaded while the first runs. A short run is better shared out finely.
+            # With two stacks in a call, one is uploaded while the other runs. A short run balances better with one.
             self.batch = self.stack * (2 if each >= 8 * self.stack else 1)
 
     def _feature_bytes(self, query: Query, searched: bool) -> int:
-        """At most: each cell's residue, deletions and two masks, each pass's centres, and a few rows of atoms."""
+        """An upper bound: a residue, deletions and two masks per alignment cell, each pass's sample, and atom data."""
         settings, cells = self._settings[len(query.chains) > 1], _cells(query, searched)
         sample = min(cells, settings.clusters * query.length) + 4 * (
             cells // query.length + settings.clusters + settings.extra
@@ -100,7 +100,7 @@ class Plan:
         for seed in self._seeds:
             for model, parameters in self._parameters[multimer].items():
                 name = store_name([VERSION, slot.alignment, settings, model, parameters, seed], "npz.gz")
-                if packed := store.read(name):
+                if packed := store.reusable(name):
                     made.append(packed)
                 else:
                     missing.setdefault(seed, {})[model] = name
@@ -108,7 +108,7 @@ class Plan:
 
 
 def _cells(query: Query, searched: bool) -> int:
-    """A complex has rows for each distinct chain, and the paired ones."""
+    """The alignment's rows × columns. A complex has a block of rows for each distinct chain, and a paired block."""
     blocks = len(set(query.chains)) + (len(set(query.chains)) > 1)
     if not query.a3m:
         return blocks * query.length * (1 + searched * (MAX_HITS if len(query.chains) == 1 else _COMPLEX_ROWS))

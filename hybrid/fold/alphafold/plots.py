@@ -30,9 +30,9 @@ def draw(ranked: list[Prediction], msa: Msa) -> dict[str, bytes]:
 def _plddt(ranked: list[Prediction], chains: tuple[str, ...]) -> Figure:
     figure = Figure(figsize=(8, 4.5))
     axes = figure.add_subplot()
-    for place, one in enumerate(ranked, start=1):
-        label = f"rank {place}: model {one.model}, seed {one.seed}"
-        axes.plot(np.arange(len(one.plddt)) + 1, one.plddt, label=label, zorder=10 - place)
+    for place, prediction in enumerate(ranked, start=1):
+        label = f"rank {place}: model {prediction.model}, seed {prediction.seed}"
+        axes.plot(np.arange(len(prediction.plddt)) + 1, prediction.plddt, label=label, zorder=10 - place)
     _mark_chains(axes, chains)
     axes.set(title="Predicted lDDT", xlabel="Residue", ylabel="pLDDT", ylim=(0, 100))
     axes.legend(fontsize="small")
@@ -42,9 +42,9 @@ def _plddt(ranked: list[Prediction], chains: tuple[str, ...]) -> Figure:
 def _pae(ranked: list[Prediction], chains: tuple[str, ...]) -> Figure:
     figure = Figure(figsize=(1.5 + 3.2 * len(ranked), 3.6), layout="constrained")
     panels = figure.subplots(1, len(ranked), squeeze=False, sharey=True)[0]
-    for place, (axes, one) in enumerate(zip(panels, ranked, strict=True), start=1):
-        end = len(one.pae) + 0.5
-        image = axes.imshow(one.pae, cmap="bwr", vmin=0, vmax=30, extent=(0.5, end, end, 0.5))
+    for place, (axes, prediction) in enumerate(zip(panels, ranked, strict=True), start=1):
+        end = len(prediction.pae) + 0.5
+        image = axes.imshow(prediction.pae, cmap="bwr", vmin=0, vmax=30, extent=(0.5, end, end, 0.5))
         _mark_chains(axes, chains, across=True)
         axes.set(title=f"rank {place}", xlabel="Scored residue")
     panels[0].set_ylabel("Aligned residue")

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 from alphafold.model import config as configs
 from alphafold.model import modules, modules_multimer
 
-from hybrid.cluster.frameworks import UNIFIED_MEMORY_FACTOR
-from hybrid.cluster.kernels import default_jax_device
+from hybrid.accelerators.environment import UNIFIED_MEMORY_FACTOR
+from hybrid.accelerators.selfcheck import default_jax_device
 from hybrid.fold.alphafold import layouts
 from hybrid.fold.alphafold.inputs import Batch
 from hybrid.fold.alphafold.parameters import model_name
 from hybrid.fold.alphafold.settings import Settings
 
 Layers = Literal["plain", "fused", "layouts"]
-"""AlphaFold's own; its Pallas kernels for attention, layer norms and triangles; or those of `layouts`, for a CPU."""
+"""`plain` is AlphaFold's own layers, and `fused` its Pallas kernels for attention, layer norms and triangle products.
+`layouts` is the module of that name, for a CPU."""
 
 LEAST_SUBBATCH = 4
 """AlphaFold's own number of rows to attend over at a time."""
@@ -37,7 +38,7 @@ _BOUNDED_AUTOTUNING = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Architecture(NamedTuple):
-    """With the arrays' shapes, all that an executable depends on."""
+    """All that an executable depends on, besides the shapes of its arrays."""
 
     multimer: bool
     clusters: int
@@ -59,22 +60,22 @@ class Device(NamedTuple):
         device = default_jax_device()
         if device.platform == "cpu":
             return cls()
-        # Triton multiplies bfloat16 from NVIDIA's Ampere on, and JAX 0.12 has dropped it.
+        # The fused kernels need Triton, which JAX 0.12 has dropped, and Triton's bfloat16 needs Ampere or later.
         is_ampere = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
         has_triton = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-        # An allocator that keeps no account is taken to have a small card.
+        # If the allocator reports no limit, assume a small card.
         limit = (device.memory_stats() or {}).get("bytes_limit") or 8 << 30
-        # What is past the card's own memory is too slow to plan with.
+        # Plan with the card's own memory only, since unified memory that spills to the host is slow.
         own = limit // UNIFIED_MEMORY_FACTOR if os.environ.get("TF_FORCE_UNIFIED_MEMORY") else limit
         return cls(own, is_ampere and has_triton)
 
     def uses_bfloat16(self, settings: Settings) -> bool:
-        # A CPU only emulates it.
+        # A CPU only emulates bfloat16.
         return settings.precision == "bfloat16" or (settings.precision == "auto" and self.memory is not None)
 
     def tuned_layers(self, bfloat16: bool) -> Layers:
         if self.memory is None:
-            # In bfloat16 the order of operations shows in the structure, so there it stays ColabFold's.
+            # In bfloat16 the order of operations changes the structure, so ColabFold's order is kept.
             return "plain" if bfloat16 else "layouts"
         return "fused" if bfloat16 and self.has_fused_kernels else "plain"
 

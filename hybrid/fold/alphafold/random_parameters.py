@@ -53,7 +53,7 @@ def layout(model: int, multimer: bool, blocks: int | None = None) -> dict[str, t
 
 
 def write(path: Path, shapes: dict[str, tuple[int, ...]], seed: int) -> None:
-    """Weights that keep the variance of their input. AlphaFold's own start leaves every residue at the origin."""
+    """Weights that keep the variance of their input. AlphaFold's initialisers leave every residue at the origin."""
     rng, arrays = np.random.default_rng(seed), dict[str, Any]()
     for name, shape in shapes.items():
         noise = rng.standard_normal(shape, np.float32)

@@ -44,14 +44,14 @@ def sample_passes(msa: NDArray[np.uint8], clusters: int, extra: int, passes: int
     """`msa` is in AlphaFold's order of residues. Each array has an axis of passes first, and -1 is no row.
 
     - `centre_rows` [cluster] and `extra_rows` [extra]: the rows that the Evoformer and the stack before it read.
-    - `centres` [cluster, column]: the former, with some residues masked.
+    - `centres` [cluster, column]: the rows of `centre_rows`, with some residues masked.
     - `cluster` [row]: the centre that each other row is nearest to.
     """
     counts = np.stack([np.count_nonzero(msa == residue, axis=0) for residue in range(22)], axis=1)
     profile, planes = counts.astype(np.float32) / np.float32(len(msa)), _bit_planes(msa, filling=30)
     samples: list[dict[str, Array]] = []
     for number in range(passes):
-        # TensorFlow numbers its random operations. A lone pass runs outside the loop, after two others.
+        # TensorFlow seeds each random op by its number. A single pass runs outside the loop, after two other ops.
         shuffling, masking, replacing, cropping = (_stream(seed, 2 * (passes == 1) + step) for step in range(4))
         order = np.append(0, random_philox.random_shuffle(*shuffling, np.arange(1, len(msa)), number)).astype(np.int32)
         chosen, rest = order[:clusters], order[clusters:]
@@ -75,7 +75,7 @@ def _filled(rows: Array, count: int) -> Array:
 
 
 def _replacements(centres: Array, is_masked: Array, profile: Array, stream: tuple[int, int], number: int) -> Array:
-    """The stream has a number for every residue, and only those of the masked ones are drawn with."""
+    """New residues for the masked cells. The stream has a number for every cell, and only theirs are used."""
     words = random_philox._u32_stream(*stream, 2 * centres.size, number * centres.size * 2048).reshape(-1, 2)
     uniforms = random_philox._u64_to_double(*words[is_masked.ravel()].T)[:, None]
     anything, same = np.array([0.05] * 20 + [0, 0], np.float32), np.eye(22, dtype=np.float32)[centres[is_masked]]

@@ -1,5 +1,7 @@
-"""AlphaFold2's tuned layers beside its plain ones, on one block of each stack. That compiles in seconds, and unlike a
-whole network it does not turn rounding into another structure."""
+"""Compares AlphaFold2's tuned layers with its plain ones, on one block of each stack.
+
+One block compiles in seconds. A whole network would also amplify rounding errors into a different structure.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from alphafold.model import common_modules, modules, utils
 
-from hybrid.cluster.kernels import SelfCheck, jax_device, relative_error, require_agreement
+from hybrid.accelerators.selfcheck import SelfCheck, jax_device, relative_error, require_agreement
 from hybrid.fold.alphafold.program import Architecture, Layers, model_config, substituted
 
-# No multiple of a kernel's tile, and more than one of them. The last few of each are masked.
+# The sizes exceed one kernel tile and are not multiples of it. The last few residues and rows are masked.
 _RESIDUES, _ROWS, _MASKED = 70, 20, 3
 
 
 def tolerance(bfloat16: bool) -> float:
-    """Of the change that a block makes. bfloat16 has two digits, and a GPU multiplies float32 with three."""
+    """The relative error allowed in a block's update. bfloat16 has two digits, and a GPU's float32 products three."""
     return 0.05 if bfloat16 else 0.005
 
 

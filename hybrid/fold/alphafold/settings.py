@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from hybrid.pipelines import stored_as
+
 MAX_LENGTH = 4000
 # A PDB file names a chain with one letter or digit.
 MAX_CHAINS = 62
@@ -10,6 +12,7 @@ MAX_CHAINS = 62
 Precision = Literal["auto", "float32", "bfloat16"]
 
 
+@stored_as("hybrid.fold.alphafold.settings:Settings")
 @dataclass(frozen=True)
 class Settings:
     multimer: bool

@@ -1,4 +1,4 @@
-"""AlphaFold2's stages. A query is split by seed, and its predictions meet again to be ranked."""
+"""AlphaFold2's stages. A query is split by seed, and its predictions are joined again to be ranked."""
 
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hybrid.cluster.frameworks import prepare_jax
-from hybrid.cluster.kernels import Kernels, cause_of, is_out_of_memory
+from hybrid.accelerators.environment import prepare_jax
+from hybrid.accelerators.selfcheck import Kernels, cause_of, is_out_of_memory
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.alphafold.plan import Order
 from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.msa import Msa
-from hybrid.fold.search.stages import Align, Target
+from hybrid.fold.search.stages import Aligned
 from hybrid.fold.store import Relaxation, Slot, Summary, bundle, pack
 from hybrid.pipelines import Artifacts, Context, Failed, Joined, Split
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class SeedRun:
     """Several models with one seed, which share their features. `models` gives each one's name in the store."""
 
     settings: Settings
@@ -34,47 +34,42 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Pending:
-    slot: Slot
-    msa: Msa
-    order: Order
-
-
-@dataclass(frozen=True)
 class Best:
     slot: Slot
     summary: Summary
     structure: "Structure"
 
 
-class Assign(Align):
-    def proceed(self, target: Target, msa: Msa) -> Split:
-        order: Order = target.order
-        jobs = [Job(order.settings, order.bucket, seed, models) for seed, models in order.missing.items()]
-        return Split([(job, msa) for job in jobs], Pending(target.slot, msa, order))
+class SplitBySeed:
+    def __call__(self, batch: list[Aligned]) -> list[Split]:
+        return [Split([(run, query.msa) for run in _seed_runs(query.order)], query) for query in batch]
+
+
+def _seed_runs(order: Order) -> list[SeedRun]:
+    return [SeedRun(order.settings, order.bucket, seed, models) for seed, models in order.missing.items()]
 
 
 @dataclass(frozen=True)
 class Featurized:
-    job: Job
+    run: SeedRun
     features: "Features"
 
     def shape(self) -> tuple[int, ...]:
         """Equal for the items that share an executable."""
         settings = self.features.settings
-        return self.job.bucket, settings.clusters, self.features.depth * settings.multimer
+        return self.run.bucket, settings.clusters, self.features.depth * settings.multimer
 
 
 class Featurize:
-    def __call__(self, batch: list[tuple[Job, Msa]]) -> list[Featurized]:
+    def __call__(self, batch: list[tuple[SeedRun, Msa]]) -> list[Featurized]:
         from hybrid.fold.alphafold.features import make_features
 
-        return [Featurized(job, make_features(msa, job.settings, job.seed)) for job, msa in batch]
+        return [Featurized(run, make_features(msa, run.settings, run.seed)) for run, msa in batch]
 
 
 @dataclass
 class Predict:
-    """A call's items share a shape. A second thread uploads the next of them, and packs the results of the last."""
+    """A call's items share a shape. While one stack runs, a thread uploads the next and packs earlier results."""
 
     weights: Path
     settings: Settings
@@ -103,10 +98,10 @@ class Predict:
     def __call__(self, batch: list[Featurized]) -> list[Artifacts | Failed]:
         from hybrid.fold.alphafold.buckets import stack_size
 
-        bucket, rows = batch[0].job.bucket, batch[0].features.settings.clusters
+        bucket, rows = batch[0].run.bucket, batch[0].features.settings.clusters
         size = stack_size(bucket, rows, self.stack) if self.network.tuned else 1
-        runs = (list(run) for _, run in itertools.groupby(batch, lambda item: list(item.job.models)))
-        stacks = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+        groups = (list(group) for _, group in itertools.groupby(batch, lambda item: list(item.run.models)))
+        stacks = [group[start : start + size] for group in groups for start in range(0, len(group), size)]
         uploads = [self.helper.submit(self._upload, stack, bucket) for stack in stacks]
         results: list[Future[Artifacts | Failed]] = []
         for stack in stacks:
@@ -122,10 +117,10 @@ class Predict:
     ) -> "list[list[Prediction] | Failed]":
         length = len(items[0].features.order)
         try:
-            # An upload may have found the device full of the protein before.
+            # A prefetch can run out of memory while the previous protein is on the device, so it is retried.
             is_ahead = upload and not upload.exception()
             proteins = (upload if upload and is_ahead else self.helper.submit(self._upload, items, padded)).result()
-            by_model = [self._predict(proteins, model, size) for model in items[0].job.models]
+            by_model = [self._predict(proteins, model, size) for model in items[0].run.models]
             return [list(predictions) for predictions in zip(*by_model, strict=True)]
         except (HybridError, UsageError) as error:
             failed = Failed(str(error))
@@ -151,7 +146,7 @@ class Predict:
         try:
             made = [network.predict([protein], model)[0] for protein in proteins]
         except Exception:
-            network.tuned = True  # The fault is not the path's.
+            network.tuned = True  # The plain path fails too, so the tuned one is not at fault.
             raise
         self.context.warn(self.check.complaint(cause))
         return made
@@ -160,7 +155,7 @@ class Predict:
 def _packed(item: Featurized, made: "list[Prediction] | Failed") -> Artifacts | Failed:
     if isinstance(made, Failed):
         return made
-    return Artifacts({item.job.models[prediction.model]: pack(prediction.pack()) for prediction in made}, made)
+    return Artifacts({item.run.models[prediction.model]: pack(prediction.pack()) for prediction in made}, made)
 
 
 @dataclass
@@ -168,7 +163,7 @@ class Finish:
     plots: bool
     relax: bool
 
-    def __call__(self, batch: "list[Joined[Pending, list[Prediction]]]") -> list[Artifacts]:
+    def __call__(self, batch: "list[Joined[Aligned, list[Prediction]]]") -> list[Artifacts]:
         from hybrid.fold.alphafold import outputs
         from hybrid.fold.alphafold.prediction import Prediction
 
@@ -192,7 +187,7 @@ class Finish:
 
 
 class Keep:
-    """Settles a query beside `Relax`, so that it keeps its model even if OpenMM kills its worker."""
+    """Returns the summary on a branch parallel to `Relax`, so a query keeps its model if OpenMM kills that worker."""
 
     def __call__(self, batch: list[Best]) -> list[Summary]:
         return [best.summary for best in batch]

@@ -1,4 +1,4 @@
-"""A protein backbone as CA positions and one turning peptide plane between each two.
+"""A protein backbone as CA positions, with a rotatable peptide plane between each two neighbours.
 
 Moving a CA moves only its neighbours' atoms, so descent is far better conditioned than in torsion angles, where one
 step swings half the chain. The planes are rigid and CB is built on the L side, so bond lengths and chirality hold by

@@ -14,5 +14,5 @@ def length_bucket(length: int) -> int:
 
 
 def stack_size(bucket: int) -> int:
-    """How many proteins a GPU call holds: as many pairs of residues as one protein of 512 has."""
+    """A GPU's batch size: as many proteins as have, in all, the residue pairs of one protein of length 512."""
     return min(max((512 // bucket) ** 2, 1), MAX_STACK)

@@ -20,7 +20,7 @@ def lddt(model: Floats, reference: Floats) -> Floats:
 
 
 def _evidence(models: Floats, logits: Floats) -> Floats:
-    """[2, residue]: how well the runners-up agree with the best model, and the log of the contacts that it honours."""
+    """[2, residue]: how well the runners-up agree with the best model, and the log of its satisfied contacts."""
     best, *others = models[: len(models) // 2]
     agreement = np.mean([lddt(other[:, CA], best[:, CA]) for other in others], axis=0)
     honoured = expit(logits) * (separation(len(logits)) >= 6) * (cdist(best[:, CB], best[:, CB]) < 9)
@@ -28,7 +28,7 @@ def _evidence(models: Floats, logits: Floats) -> Floats:
 
 
 def confidence(models: Floats, logits: Floats) -> Floats:
-    """The best of the ranked models' predicted CA lDDT, from 0 to 100.
+    """Each residue's predicted CA lDDT in the first of the ranked `models`, from 0 to 100.
 
     A logistic fit to the tuning domains, folded with ESM-2 8M, 35M and 150M so as to include failures.
     """

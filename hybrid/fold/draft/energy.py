@@ -71,7 +71,7 @@ def _trace_clashes(atoms: Atoms, restraints: Restraints[Array]) -> Array:
 
 
 def _hydrogen_bonds(atoms: Atoms, restraints: Restraints[Array], reach: Array) -> Array:
-    """A bond wants the O on the line of the N–H, and the C=O pointing back: one distance in six dimensions."""
+    """An ideal bond has the O in line with the N–H, and the C=O pointing back. One 6-D distance measures both."""
     donors = jnp.concatenate([_ideal_acceptor(atoms), 1.5 * atoms.amide])
     acceptors = jnp.concatenate([atoms.o, -1.5 * atoms.carbonyl])
     return _between(donors, acceptors, lambda squared: -restraints.bonding / (1 + squared / reach**2) ** 2)
@@ -89,7 +89,7 @@ def _ideal_acceptor(atoms: Atoms) -> Array:
 
 
 def _ramachandran(atoms: Atoms, restraints: Restraints[Array], sharpness: Array) -> Array:
-    """With the side of the CB, this is what tells a fold from its mirror image."""
+    """This term and the chirality of CB are what tell a fold from its mirror image."""
     phi, psi = torsion(atoms.previous_c, atoms.n, atoms.ca, atoms.c), torsion(atoms.n, atoms.ca, atoms.c, atoms.next_n)
     closeness = _BASIN_AXES @ jnp.concatenate([phi, psi]) - _CONCENTRATIONS.sum(1, keepdims=True)
     peaks = (restraints.basins + 1e-6) * np.sqrt(_CONCENTRATIONS.prod(1, keepdims=True))
@@ -105,7 +105,7 @@ def _strain(chain: Chain, atoms: Atoms, restraints: Restraints[Array]) -> Array:
 
 
 def _within(points: Array, pair: Callable[[Array], Array]) -> Array:
-    """The sum of a symmetric `pair(squared distances)` over unordered pairs. One side's gradient is the whole of it."""
+    """The sum of `pair(squared distances)` over unordered pairs. By symmetry, only one side needs differentiating."""
     total, slopes = _pair_slopes(points, points, pair)
     return total / 2 + _linearised(points, points, slopes)
 
@@ -123,10 +123,10 @@ def _pair_slopes(rows: Array, columns: Array, pair: Callable[[Array], Array]) ->
 
 
 def _linearised(points: Array, others: Array, slopes: Array) -> Array:
-    """Zero, with the gradient of the pair sum at `points`, given its slopes [other, point] in squared distance.
+    """A term whose value is zero and whose gradient with respect to `points` is that of the pair sum.
 
-    That gradient is one small matrix product, where reverse-mode differentiation would write out and then reduce
-    an array of pairs for each coordinate.
+    `slopes` [other, point] are the derivatives by squared distance. The gradient is then one small matrix product,
+    where reverse-mode differentiation would write out and then reduce an array of pairs for each coordinate.
     """
     fixed, others = jax.lax.stop_gradient((points, others))
     sums = jnp.matmul(jnp.concatenate([others, jnp.ones_like(others[:1])]), slopes, precision="highest")

@@ -1,4 +1,4 @@
-"""Restrained folding: anneal several starts in both hands and rank them."""
+"""Restrained folding: anneal several starts, half of them mirrored, and rank them."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """The draft model: ESM-2's contacts, plus coevolution where there is an alignment, folded under restraints.
 
-`contacts` and `fold_problems` run on the device, and the steps after each are numpy's.
+`contacts` and `fold_problems` run on the device, and the step after each runs in numpy.
 """
 
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ REMARKS = (
 class Problem:
     sequence: str
     odds: Floats
-    """Of each pair's being in contact, as logs."""
+    """The log odds that each pair of residues is in contact."""
     starts: Chain
     restraints: Restraints[Floats]
-    """Both are padded to the sequence's bucket."""
+    """`starts` and `restraints` are padded to the sequence's bucket."""
 
 
 def contacts(parameters: esm.Parameters, sequences: Sequence[str], stacked: bool) -> list[Floats]:
@@ -53,7 +53,7 @@ def make_problem(sequence: str, logits: Floats, couplings: Floats, seed: int) ->
 
 
 def fold_problems(problems: Sequence[Problem], stacked: bool) -> list[Floats]:
-    """Each one's models, best first. All are of one bucket."""
+    """Each problem's models, best first. The problems must all be in one bucket."""
     size = stack_size(len(problems[0].restraints.present)) if stacked else 1
     filled = [
         (problem.starts, problem.restraints) for problem in (*problems, *[problems[-1]] * (-len(problems) % size))

@@ -1,4 +1,4 @@
-"""From contact odds to what the folder needs: a likely distance for each pair and likely torsions for each residue.
+"""From contact odds to what folding needs: a likely distance for each pair and likely torsions for each residue.
 
 The regression coefficients here were fitted to ESM-2 150M on the 13 tuning domains of `benchmarks/draft.py`.
 """

@@ -1,4 +1,4 @@
-"""Stacked proteins beside single ones. Annealing turns rounding into another structure, so its forces are compared."""
+"""Compares batched proteins with single ones. Annealing amplifies rounding, so we compare forces, not structures."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from hybrid.cluster.kernels import SelfCheck, jax_device, relative_error, require_agreement
+from hybrid.accelerators.selfcheck import SelfCheck, jax_device, relative_error, require_agreement
 from hybrid.fold.draft import esm
 from hybrid.fold.draft.energy import energy
 from hybrid.fold.draft.model import Problem, make_problem

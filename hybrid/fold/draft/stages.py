@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from hybrid.cluster.frameworks import prepare_jax
-from hybrid.cluster.kernels import Kernels
+from hybrid.accelerators.environment import prepare_jax
+from hybrid.accelerators.selfcheck import Kernels
 from hybrid.fold.draft.buckets import length_bucket
 from hybrid.fold.draft.weights import find_checkpoint
-from hybrid.fold.msa import Msa
-from hybrid.fold.search.stages import Align, Target
+from hybrid.fold.search.stages import Aligned
 from hybrid.fold.store import Slot, Summary, bundle
 from hybrid.pipelines import Artifacts, Context
 
@@ -52,15 +51,18 @@ class Folded:
     models: "Floats"
 
 
-class Featurize(Align):
-    def proceed(self, target: Target, msa: Msa) -> Features:
+class Featurize:
+    def __call__(self, batch: list[Aligned]) -> list[Features]:
         from hybrid.fold.draft.coevolution import coupling_scores
 
-        return Features(target.chains[0], target.slot, msa.homologs, coupling_scores(msa.unpaired[0]))
+        return [
+            Features(item.msa.chains[0], item.slot, item.msa.homologs, coupling_scores(item.msa.unpaired[0]))
+            for item in batch
+        ]
 
 
 def _stacks(kernels: Kernels, device: str, context: Context, part: str, disagreement: Callable[[], float]) -> bool:
-    """The tuned path is a stack of proteins, which a GPU needs to be busy. A CPU gains nothing from it."""
+    """Whether to take the tuned path, which batches proteins. A GPU needs that to be busy, and a CPU gains nothing."""
     from hybrid.fold.draft.selfcheck import passes
 
     if kernels == "auto" and device == "gpu":

@@ -19,7 +19,7 @@ def starting_chains(restraints: Restraints[Floats], padded_length: int, seed: in
     length = len(restraints.present)
     axes = _embed(restraints)
     random = np.random.default_rng(seed)
-    # The axes that three dimensions leave out hold what the distances do not settle, so each start mixes them in anew.
+    # The fourth and fifth axes hold what the distances leave ambiguous, so each start adds a random mix of them.
     traces = 0.8 * (axes[:3] + random.normal(0, 0.3, (STARTS, 3, 2)) @ axes[3:])
     traces[1::2, 2] *= -1
     traces = np.pad(traces, [(0, 0), (0, 0), (1, 1)], mode="edge") + random.normal(size=(STARTS, 3, length + 2))

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from hybrid.console import hush_libraries, say
 from hybrid.errors import HybridError, UsageError
-from hybrid.runs.progress import hush_libraries, say
 
 CHECKPOINT = "model.safetensors"
 REPOSITORIES = {

@@ -1,4 +1,4 @@
-"""Alignments that users bring: plain A3M, ColabFold's form for complexes, and a server's several in one file."""
+"""Alignments that users bring: plain A3M, ColabFold's form for complexes, and a server's multi-query file."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from hybrid.textio import read_blocks, read_lines
 # ColabFold's first line: the lengths of the distinct chains, and the copies of each.
 _NUMBERS = r"\d+(?:\s*,\s*\d+)*"
 _CHAINS_LINE = re.compile(rf"#\s*(?=\d+\s*[,\s]\s*\d)({_NUMBERS})(?:\s+({_NUMBERS}))?")
-# Its headers number the chains, and a server's the queries, from 101.
+# ColabFold's headers number the chains from 101. A server's headers number the queries in the same way.
 _NUMBERED_CHAINS = re.compile(r"101( 1\d\d)+( .*)?")
 _MOST_RESIDUES = 1_000_000
 # HH-suite's predictions, which are not sequences.
@@ -81,7 +81,7 @@ def _query(record: Record, is_complex: bool = False) -> Record:
 
 
 def _in_order(layout: _Layout, chains: list[str], header: str) -> list[str]:
-    """ColabFold's form keeps a chain's copies together. Where we wrote one that has them apart, its header says so."""
+    """ColabFold's form keeps a chain's copies together. If the order differs, a file of ours notes it in `header`."""
     grouped = [index for index, copies in enumerate(layout.copies) for _ in range(copies)]
     noted = re.search(rf"{ORDER_TAG}(\d{{1,2}}(,\d{{1,2}})*)", header)
     order = [int(number) - 1 for number in noted[1].split(",")] if noted else grouped
@@ -89,7 +89,7 @@ def _in_order(layout: _Layout, chains: list[str], header: str) -> list[str]:
 
 
 def _blocks(path: Path, rows: Iterable[Record]) -> list[list[Record]]:
-    """Each query's rows. MMseqs2 ends a query's with NUL, and a query may come again for another database."""
+    """Each query's rows. MMseqs2 ends each block with NUL, and a query may have one block for each database."""
     after_nul, is_due = set(), False
     for number, line in enumerate(read_lines(path, MOST_CHARACTERS), start=1):
         before, mark, rest = line.partition(">")
@@ -113,7 +113,7 @@ def read_msa(path: Path, chains: tuple[str, ...], part: int = 0) -> Msa:
     if not declared:
         _refuse_a_second_query(records)
     rows = [(record.header, tuple(layout.split(record))) for record in records[0 if declared else 1 :]]
-    # A chain's first column of the file speaks for it, if the file lists it twice.
+    # If the file lists a chain twice, its first block of columns is used.
     numbers = _in_order(layout, list(map(str, range(len(layout.copies)))), records[0].header)
     listed = [chains[numbers.index(str(index))] for index in range(len(layout.copies))]
     paired: list[list[tuple[str, str]]] = [[] for _ in listed]
@@ -128,7 +128,7 @@ def read_msa(path: Path, chains: tuple[str, ...], part: int = 0) -> Msa:
             for index, share in enumerate(parts):
                 paired[index].append((names[index], share))
     places = {chain: listed.index(chain) for chain in distinct(chains)}
-    # ColabFold's form starts each block with the query, which an `Alignment` holds apart.
+    # ColabFold's form starts each block with the query, which an `Alignment` keeps separate from its rows.
     alone = [_alignment(chain, unpaired[at], bool(declared)) for chain, at in places.items()]
     starts_with_query = all(_is_query(chain, paired[at]) for chain, at in places.items())
     together = [_alignment(chain, paired[at], starts_with_query) for chain, at in places.items()]
@@ -136,7 +136,7 @@ def read_msa(path: Path, chains: tuple[str, ...], part: int = 0) -> Msa:
 
 
 def _refuse_a_second_query(records: list[Record]) -> None:
-    """A server's file that has lost its NUL bytes. Rows that are simply numbered start with 101 and 102."""
+    """Detects a server's file that has lost its NUL bytes. A 102 directly after 101 is only a numbered homolog."""
     later = (row for row in records[2:] if row.header == "102" and row.text.isupper() and row.text.isalpha())
     if records[0].header == "101" and (second := next(later, None)):
         raise _RowError(f"{second.path}, line {second.line}: a second query starts here; give each a file of its own")
@@ -167,7 +167,7 @@ def _rows(path: Path) -> tuple[_Layout | None, Iterator[Record]]:
 
 
 def _chains(layout: _Layout, records: Iterable[Record]) -> list[str]:
-    """Each chain's first row. Without paired rows, a later chain's comes after the homologs of those before it."""
+    """Each chain's first row. Without paired rows, it comes after all the homologs of the earlier chains."""
     chains = [""] * len(layout.lengths)
     for record in records:
         parts = map(columns, layout.split(record))

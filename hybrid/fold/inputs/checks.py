@@ -4,9 +4,9 @@ import itertools
 import re
 from dataclasses import dataclass
 
+from hybrid.console import shortened
 from hybrid.fold.alphafold.settings import MAX_CHAINS, MAX_LENGTH
 from hybrid.fold.inputs.records import Record, visible
-from hybrid.runs.wording import shortened
 
 NEAREST_RESIDUE = {"U": "C", "O": "K", "B": "D", "Z": "E", "J": "L", "X": "X"}
 
@@ -33,7 +33,7 @@ class Limits:
     residues: int = MAX_LENGTH
     complexes: bool = True
     is_protein: bool = False
-    """The user's word that nothing which looks like DNA or like text is."""
+    """From --protein: accept a sequence even if it looks like DNA or like text."""
     single_sequence: bool = False
 
     def fault(self, chains: tuple[str, ...]) -> str | None:
@@ -78,7 +78,7 @@ def check(record: Record, limits: Limits) -> Checked:
 
 
 def _in_letters(chain: str) -> str:
-    """Three-letter codes, set apart by spaces, hyphens or their capitals."""
+    """Convert three-letter codes that are set apart by spaces, hyphens or capitals. Any other text is unchanged."""
     if not _SPELT_OUT.fullmatch(chain):
         return chain
     return "".join(_LETTERS[code] for code in re.findall("[A-Z]{3}", chain.upper()))
@@ -93,7 +93,7 @@ def _emptiness(chains: tuple[str, ...]) -> str | None:
 
 
 def is_nucleic(letters: str) -> bool:
-    """Of capitals. Silk and polyalanine are spelt with the same letters, but lack the other bases."""
+    """`letters` is in upper case. Three different bases must occur, so that silk and polyalanine are not DNA."""
     if len(letters) < _SHORTEST_DNA or letters.strip("ACGTUNRYSWKMBDHVX"):
         return False
     counts = [letters.count("A"), letters.count("C"), letters.count("G"), letters.count("T") + letters.count("U")]
@@ -101,7 +101,7 @@ def is_nucleic(letters: str) -> bool:
 
 
 def _doubt(written: str, chain: str, record: Record, is_last: bool) -> str | None:
-    """Nearly any word is a valid peptide, and so is any gene."""
+    """Why the chain may not be a protein, or None. Nearly any word or gene is spelt with valid residue letters."""
     if is_nucleic(chain):
         return "looks like DNA or RNA, so translate it first"
     if _RUN_TOGETHER.fullmatch(chain):

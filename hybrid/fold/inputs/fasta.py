@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hybrid.console import shortened
 from hybrid.fold.inputs.files import clean_header, stem
 from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, visible
-from hybrid.runs.wording import shortened
 
-# Programs wrap at one of these. Lines of any other length may as well be a protein each.
+# Programs wrap at one of these. With any other length, each line could be a separate protein.
 _WRAP_WIDTHS = (50, 60, 70, 72, 75, 80, 100, 120)
 _PIR = re.compile(r"(P1|F1|D[LC]|R[LC]|N[13]|XX);")
 _BOLTZ = re.compile(r"[A-Z]{1,2}\d?\|(?P<kind>(?i:protein|dna|rna|smiles|ccd))(\|(?P<msa>.*))?")
@@ -55,13 +55,18 @@ def fasta_queries(path: Path, lines: Iterable[str], single_sequence: bool) -> It
 
 
 def _unwrapped(lines: list[tuple[int, str]]) -> int | None:
-    """In a file with no header, the first line that is not plainly more of the one before."""
+    """In a file with no header, the first line that does not clearly continue the one before."""
     width = len(visible(lines[0][1]))
     for (number, text), (next_number, following) in itertools.pairwise(lines):
         is_full = width in _WRAP_WIDTHS and len(visible(text)) == width >= len(visible(following))
         if not ((is_full and next_number == number + 1) or text.endswith(":") or following.startswith(":")):
             return next_number
-    return None
+    # Proteins of one length, a line each, have no short last line.
+    return (
+        lines[1][0]
+        if len(lines) > 1 and len(visible(lines[-1][1])) == width and ":" not in lines[-1][1] + lines[-2][1]
+        else None
+    )
 
 
 def _checked(record: Record) -> Record:
@@ -79,10 +84,13 @@ def _lost_header(lines: list[tuple[int, str]]) -> tuple[int, str] | None:
     """A line of words among capitals, or one that is too short for a sequence that goes on after it."""
     texts = [visible(text) for _, text in lines]
     for index, (text, following) in enumerate(itertools.pairwise(texts)):
-        before = texts[index - 1] if index else ""
-        if ":" in text or following.startswith(":") or not following.strip("*"):
+        before = texts[index - 1]
+        # A header does not follow a header, but a tag may have the first line to itself.
+        if not index or ":" in text or following.startswith(":") or not following.strip("*"):
             continue
-        is_words = text != text.upper() and following.isupper() and before == before.upper() and index > 0
+        is_words = (
+            text != text.upper() and following.isupper() and before == before.upper() and len(text) != len(before)
+        )
         if is_words or 2 * len(text) < len(following) or len(text) < len(before) <= len(following):
             return lines[index]
     return None

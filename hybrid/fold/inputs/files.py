@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from hybrid.console import shortened
 from hybrid.errors import UsageError
-from hybrid.runs.wording import shortened
 from hybrid.textio import read_blocks
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -21,7 +21,7 @@ _CONTROL_OR_SPACE = re.compile(r"[\s\x00-\x1f\x7f-\x9f]")
 
 
 class NoQueriesError(UsageError):
-    """The file can be read, and is about something else."""
+    """The file can be read, but it is not a file of queries."""
 
 
 def file_status(path: Path) -> os.stat_result:
@@ -59,7 +59,7 @@ def clean_header(header: str) -> str:
 
 
 def suffix(path: Path) -> str:
-    """The file's extension in lower case, under that of any compression."""
+    """The file's extension in lower case, ignoring a final .gz, .bz2 or .xz."""
     return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
 
 

@@ -25,7 +25,7 @@ def _in_latin(letter: str) -> str:
 
 
 def distinct_ids(ids: Sequence[str]) -> Iterator[str]:
-    """Number the repeats of an id, passing over any number that another id already spells out."""
+    """Number the repeats of an id, skipping any number that would collide with another id."""
     taken = {name.lower() for name in ids}
     numbers: Counter[str] = Counter()
     for name in ids:

@@ -7,17 +7,18 @@ from typing import Any
 
 import yaml
 
+from hybrid.console import shortened
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MAX_CHAINS
 from hybrid.fold.inputs.fasta import not_protein, own_alignment
 from hybrid.fold.inputs.files import NoQueriesError, clean_header, stem, suffix
 from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, copy_count
-from hybrid.runs.wording import shortened
 from hybrid.textio import read_blocks
 
 _MOST_BYTES = 16 << 20
 _KINDS = {"proteinChain": "protein", "dnaSequence": "dna", "rnaSequence": "rna"}
-# Every AlphaFold 3 job must have seeds, and the server adds the last two itself. None says what the complex is.
+# The keys that are accepted. Seeds, which AlphaFold 3 requires, and the two template options, which its server adds
+# itself, are ignored: they do not change what the complex is.
 _OF_A_JOB = {"name", "sequences", "version", "dialect", "modelSeeds"}
 _ALIGNMENTS = ("msa", "unpairedMsa", "pairedMsa", "unpairedMsaPath", "pairedMsaPath")
 _OF_A_CHAIN = {"id", "sequence", "count", "description", *_ALIGNMENTS, "useStructureTemplate", "maxTemplateDate"}

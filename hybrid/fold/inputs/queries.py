@@ -1,4 +1,4 @@
-"""Queries from what users name. Each goes one way: its file is opened and parsed, and then it is checked and named."""
+"""Queries from the paths that users give. Each file is parsed into records, which are then checked and given ids."""
 
 import contextlib
 import itertools

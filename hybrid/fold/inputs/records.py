@@ -8,7 +8,7 @@ from pathlib import Path
 from hybrid.fold.alphafold.settings import MAX_CHAINS
 
 MOST_CHARACTERS = 1_000_000
-"""Of one record or line. What follows is not kept, so a chromosome takes no memory."""
+"""The limit on one record or line. The rest is dropped, so that a chromosome cannot fill the memory."""
 
 _INVISIBLE = re.compile(r"[\s\u200b\x1a\0]+")
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.console import shortened
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MAX_CHAINS
 from hybrid.fold.inputs.fasta import fasta_queries
 from hybrid.fold.inputs.files import NoQueriesError, clean_header, stem
 from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, copy_count, visible
-from hybrid.runs.wording import shortened
 from hybrid.textio import read_lines
 
 # Titles and notes may stand above the header, which has to be among this many lines.
@@ -34,13 +34,13 @@ _SEQUENCE_TITLES = (
 # nf-core's sample sheets name a file for each query, and call its id "sequence" or "id".
 _FILE_TITLE = "fasta"
 _FURTHER_CHAIN = re.compile(r"(protein|aa)?seq(uence)?([2-9]|\d\d)")
-_COPIES = ("copies", "numcopies", "copynumber", "homooligomer")
+_COPIES = ("copies", "numcopies", "homooligomer")
 _UNUSABLE = re.compile(
     r"(a3m|msa|template)s?(path|file|dir|folder)?|stoichiometry|ligands?|smiles|ccd"
-    r"|(heavy|light|vh|vl)(chain)?(seq|sequence)|seq(uence)?[b-z]|chain[b-z]"
+    r"|(heavy|light|vh|vl)(chain)?(seq|sequence)|(seq|sequence|chain)[b-h]"
 )
 _MOST_UNPACKED = 1 << 30
-# Under this title a shorter text is more likely a protein's name.
+# In a column titled "protein", a shorter text is more likely a name than a sequence.
 _SHORTEST_PROTEIN = 15
 
 
@@ -67,7 +67,7 @@ def find_layout(path: Path, lines: Sequence[str]) -> Layout | None:
 
 
 def _best_layout(path: Path, rows: Iterable[tuple[int, str, list[str]]]) -> Layout | None:
-    """One that has an id column is preferred, since a title may be one word."""
+    """A header with an id column is preferred, since a one-word title above the table can look like a header."""
     layouts = []
     for number, delimiter, cells in rows:
         titles = tuple(re.sub(r"[\W_]", "", cell).lower() for cell in cells)
@@ -114,7 +114,7 @@ def workbook_records(path: Path) -> Iterator[Record]:
             if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > _MOST_UNPACKED:
                 raise UsageError(f"{path} is over the limit of {_MOST_UNPACKED >> 30} GiB unpacked; save it as CSV")
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # Some programs save wrong ones, and the rows past them would be lost.
+                sheet.reset_dimensions()  # Some programs save too small a size, which would lose rows.
                 cells = (
                     ["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)
                 )

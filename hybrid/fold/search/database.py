@@ -27,7 +27,7 @@ _COMMENT = re.compile(r"^[#;].*", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Shard:
-    """Chunks `index`, `index + count`, … of one file. Taking turns works for compressed files, which cannot seek."""
+    """Chunks `index`, `index + count`, … of one file. Striding suits compressed files, which cannot seek."""
 
     path: Path
     index: int = 0
@@ -60,7 +60,7 @@ def read_chunks(
 ) -> Iterator[list[tuple[str, str]]]:
     """The shard's records as (header, residues), about `characters` of text at a time, without gaps and stops.
 
-    A record that is no protein is left out, and `warn` hears of the first few.
+    A record that is no protein is left out, and `warn` is called for the first few.
     """
     skipped = 0
     for line, text in itertools.islice(_cut_at_records(shard.path, characters), shard.index, None, shard.count):

@@ -11,8 +11,8 @@ from hybrid.fold.search.database import Shard, read_chunks
 from hybrid.fold.search.hits import ShardHits, align
 from hybrid.fold.search.pairing import pair
 from hybrid.fold.store import Slot, Summary, pack
+from hybrid.jobpaths import as_sent
 from hybrid.pipelines import Artifacts, Carried, Context, Failed, Joined, Split
-from hybrid.runs.lasting import as_sent
 
 _UNPAIRED = (
     "some complexes have no species in common among their chains' homologs, and get no paired rows; "
@@ -43,6 +43,9 @@ class Lookup:
     sequence: str
     shard: Shard
 
+    def key(self) -> Shard:
+        return self.shard
+
 
 @dataclass
 class Scatter:
@@ -59,11 +62,11 @@ class Scatter:
 class Search:
     program: str
     carried: dict[Path, Carried] = field(default_factory=dict)
-    """The databases that come with the stage, by their paths on the driver."""
+    """The databases that are sent with the stage, by their paths on the driver."""
 
     def setup(self, context: Context) -> None:
         self.threads, self.warn = context.threads, context.warn
-        self.copies = {path: one.path() for path, one in self.carried.items()}
+        self.copies = {path: database.path() for path, database in self.carried.items()}
 
     def __call__(self, lookups: list[Lookup]) -> list[ShardHits] | list[Failed]:
         """A batch is keyed by shard, so one reading of the file serves all of it."""
@@ -85,8 +88,18 @@ class Search:
             return [Failed(as_given(str(error)))] * len(lookups)
 
 
+@dataclass(frozen=True)
+class Aligned:
+    slot: Slot
+    msa: Msa
+    order: Any
+
+
+@dataclass
 class Align:
-    """Joins the shards' hits, pairs the chains and stores the result. Each model extends it with its first step."""
+    """Joins the shards' hits, pairs the chains and stores the alignment."""
+
+    is_last: bool
 
     def setup(self, context: Context) -> None:
         self.context = context
@@ -101,15 +114,13 @@ class Align:
                 for index, chain in enumerate(unsearched)
             }
             msa = target.given or self._assemble(target.chains, target.cached | found)
-            # For a single chain, the two names are one.
+            # For a single chain, the chain's file and the query's have the same name.
             texts = {target.slot.chains[chain]: alignment.a3m() for chain, alignment in found.items()}
             texts[target.slot.alignment] = msa.a3m()
             files = {name: pack(text.encode()) for name, text in texts.items()}
-            results.append(Artifacts(files, self.proceed(target, msa)))
+            result = Summary(msa.homologs, msa.pairs) if self.is_last else Aligned(target.slot, msa, target.order)
+            results.append(Artifacts(files, result))
         return results
-
-    def proceed(self, target: Target, msa: Msa) -> Any:
-        return Summary(msa.homologs, msa.pairs)
 
     def _assemble(self, chains: tuple[str, ...], alignments: dict[str, Alignment]) -> Msa:
         unpaired = tuple(alignments[chain] for chain in distinct(chains))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hybrid.runs.wording import counted, duration, number
+from hybrid.console import counted, duration, number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +44,8 @@ class Prediction:
             "",
             f"{'stage':<{width}}  device  replicas  busy  cores in use",
             *(
-                f"{name:<{width}}  {one.device:<6}  {one.replicas:>8,}  {one.busy:>4.0%}  {one.cores:>12,.1f}"
-                for name, one in self.stages.items()
+                f"{name:<{width}}  {use.device:<6}  {use.replicas:>8,}  {use.busy:>4.0%}  {use.cores:>12,.1f}"
+                for name, use in self.stages.items()
             ),
             "",
             f"utilisation: {', '.join(self._utilisation())}",
@@ -55,11 +55,11 @@ class Prediction:
             lines.append(
                 f"CPUs per GPU: {number(self.cpus_per_gpu)}, so {needed} would keep {counted(self.gpus, 'GPU')} fed"
             )
-        return "\n".join([*lines, "", "Assumptions:", *(f"- {one}" for one in self.assumptions)])
+        return "\n".join([*lines, "", "Assumptions:", *(f"- {assumption}" for assumption in self.assumptions)])
 
     def _utilisation(self) -> list[str]:
         # An accelerator stage never waits for a core, so on a small machine more may be held than there are.
-        shares = {"cores": min(1.0, sum(one.cores for one in self.stages.values()) / self.cpus)}
+        shares = {"cores": min(1.0, sum(stage.cores for stage in self.stages.values()) / self.cpus)}
         if self.gpus:
-            shares["GPUs"] = sum(one.gpus for one in self.stages.values()) / self.gpus
+            shares["GPUs"] = sum(stage.gpus for stage in self.stages.values()) / self.gpus
         return [f"{name} {share:.0%}" for name, share in (shares | {"the driver": self.driver_busy}).items()]

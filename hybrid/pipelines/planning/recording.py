@@ -9,7 +9,7 @@ from pathlib import Path
 from hybrid.errors import UsageError
 from hybrid.pipelines.planning.service import Sample, Service
 from hybrid.runs.folder import pipeline_of
-from hybrid.runs.history import Event, find_runs, read_events
+from hybrid.runs.metrics.history import Event, find_runs, read_events
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +44,15 @@ def read_recording(folder: Path) -> Recording:
         raise UsageError(f"{log}: {error.strerror}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{log} is damaged ({type(error).__name__}: {error}); record another run") from None
-    best = max(recordings, key=lambda one: sum(service.items for service in one.services.values()), default=None)
+    best = max(
+        recordings, key=lambda recording: sum(service.items for service in recording.services.values()), default=None
+    )
     if best and best.start["scoped"]:
         raise UsageError(f"{folder}: its stages race for an answer, and service times do not say when one will come")
     if not best or not best.services:
         raise UsageError(f"{folder}: no stage has finished an item, so there are no times to replay")
     if not best.is_whole and (
-        unseen := [one["name"] for one in best.start["stages"] if one["name"] not in best.services]
+        unseen := [stage["name"] for stage in best.start["stages"] if stage["name"] not in best.services]
     ):
         raise UsageError(
             f'{folder}: no item has passed "{unseen[0]}" yet, so its time is unknown; let the run go further'

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.cluster.machine import Machine, Node
+from hybrid.console import duration, listed, number
 from hybrid.errors import UsageError
-from hybrid.pipelines.drivers.simulated import Crowding, DriverCosts, Simulator, StageModel
 from hybrid.pipelines.graph import INPUT, FeedbackSpec, Graph, Queue, StageSpec, require
-from hybrid.pipelines.placement import Plan, place
 from hybrid.pipelines.planning.prediction import Prediction, StageUse
 from hybrid.pipelines.planning.recording import Recording, read_recording
+from hybrid.pipelines.planning.simulator import Crowding, DriverCosts, Simulator, StageModel
+from hybrid.pipelines.scheduler.allocation import Allocation, allocate
 from hybrid.runs.config import Positional, unknown_setting
-from hybrid.runs.wording import duration, listed, number
 
 _MOST_CPUS, _MOST_GPUS, _MOST_ITEMS = 10_000, 1_000, 3_000_000
 # As measured on an AMD EPYC. They stand in where a run has not recorded its own.
@@ -54,7 +54,7 @@ def replay(config: PlanConfig) -> Prediction:
         require(cpus >= stage["cores"], f'--cpus {cpus}: "{stage["name"]}" was timed with {stage["cores"]} threads')
     require(gpus or config.gpu_speedup == 1, "--gpu-speedup needs --gpus")
     graph = _graph(recording, _overrides(config.replicas, [stage["name"] for stage in start["stages"]]))
-    placed = place(graph, Machine(cpus, (Node(gpus, 1 << 60),)))
+    placed = allocate(graph, Machine(cpus, (Node(gpus, 1 << 60),)))
 
     first = [recording.services.get(spec.name) for spec in graph.consumers(INPUT) or graph.stages[:1]]
     recorded = max([service.items for service in first if service], default=1)
@@ -89,7 +89,7 @@ def replay(config: PlanConfig) -> Prediction:
 
 def _overrides(given: tuple[str, ...], names: list[str]) -> dict[str, Any]:
     counts: dict[str, Any] = {}
-    for text in (one.strip() for several in given for one in several.split(",")):
+    for text in (setting.strip() for several in given for setting in several.split(",")):
         name, _, count = text.partition("=")
         if name not in names:
             raise UsageError(f"--replicas {text}: {unknown_setting(name, names).replace('setting', 'stage', 1)}")
@@ -130,8 +130,8 @@ def _graph(recording: Recording, overrides: dict[str, Any]) -> Graph:
             )
         )
     feedback = tuple(
-        FeedbackSpec(one["name"], tuple(one["publishers"]), tuple(one["readers"]), one["lag"])
-        for one in recording.start["feedback"]
+        FeedbackSpec(link["name"], tuple(link["publishers"]), tuple(link["readers"]), link["lag"])
+        for link in recording.start["feedback"]
     )
     graph = Graph(name="plan", stages=tuple(stages), feedback=feedback, window=recording.start["window"])
     graph.check()
@@ -152,7 +152,9 @@ def _filling(stage: dict[str, Any], ceiling: float, machine: Machine) -> int:
     return max(1, int(min(fitting, ceiling)))
 
 
-def _models(recording: Recording, graph: Graph, placed: Plan, scale: float, speedup: float) -> dict[str, StageModel]:
+def _models(
+    recording: Recording, graph: Graph, placed: Allocation, scale: float, speedup: float
+) -> dict[str, StageModel]:
     models = {}
     for stage in recording.start["stages"]:
         name = stage["name"]
@@ -175,7 +177,7 @@ def _models(recording: Recording, graph: Graph, placed: Plan, scale: float, spee
 def _crowding(recording: Recording, cpus: int) -> Crowding:
     """The stage that starts soonest shows what it takes to start a process."""
     start = recording.start
-    on_ray = [recording.startup.get(one["name"]) for one in start["stages"] if not one["local"]]
+    on_ray = [recording.startup.get(stage["name"]) for stage in start["stages"] if not stage["local"]]
     seconds = min(filter(None, on_ray), default=0.0) / max(1, recording.crowd / start["real_cpus"])
     return Crowding(seconds, max(1, cpus * start["real_cpus"] / start["cpus"]))
 
@@ -190,7 +192,7 @@ def _driver_costs(recording: Recording, inputs: int) -> DriverCosts:
     return DriverCosts(recording.boot, launch, spent["call_seconds"] / calls, spent["input_seconds"] / inputs)
 
 
-def _uses(simulator: Simulator, placed: Plan) -> Iterator[tuple[str, StageUse]]:
+def _uses(simulator: Simulator, placed: Allocation) -> Iterator[tuple[str, StageUse]]:
     for name, stage in simulator.scheduler.summary().items():
         where = placed.stages[name]
         alive = sum(seconds for key, seconds in stage.items() if key.endswith("_seconds"))
@@ -207,11 +209,15 @@ def _uses(simulator: Simulator, placed: Plan) -> Iterator[tuple[str, StageUse]]:
         )
 
 
-def _assumptions(recording: Recording, placed: Plan, costs: DriverCosts, amount: int, speedup: float) -> Iterator[str]:
+def _assumptions(
+    recording: Recording, placed: Allocation, costs: DriverCosts, amount: int, speedup: float
+) -> Iterator[str]:
     start, services = recording.start, recording.services
     yield f"The work is like the {amount:,} {recording.unit} that were recorded, evenly mixed."
     yield "Each core is as fast as in that run. Memory, disks and the network set no limit, and nothing fails."
-    moved = [one["name"] for one in start["stages"] if one["device"] == "cpu" and placed.stages[one["name"]].gpus]
+    moved = [
+        stage["name"] for stage in start["stages"] if stage["device"] == "cpu" and placed.stages[stage["name"]].gpus
+    ]
     if speedup != 1:
         yield f"Accelerator stages are {speedup:g} times as fast as recorded, apart from their warm-up."
     elif moved:
@@ -221,15 +227,15 @@ def _assumptions(recording: Recording, placed: Plan, costs: DriverCosts, amount:
         f"The driver takes {number(costs.call * 1e3)} ms for a call and {number(costs.input * 1e3)} ms for an input, "
         f"and Ray starts in {duration(costs.boot)}, {measured}."
     )
-    if any(one["source"] and one["replicas"] in ("machine", "auto") for one in start["stages"]):
+    if any(stage["source"] and stage["replicas"] in ("machine", "auto") for stage in start["stages"]):
         yield "A source's work divides among its replicas without loss."
-    if any(one["lag"] == 0 for one in start["feedback"]):
+    if any(link["lag"] == 0 for link in start["feedback"]):
         yield "The stages take turns in lock-step, so no number of cores keeps a GPU busy all the time."
-    if any(placed.stages[one["name"]].members != one["members"] for one in start["stages"]):
+    if any(placed.stages[stage["name"]].members != stage["members"] for stage in start["stages"]):
         yield "A gang's speed follows its size, with no more time for communication."
-    if not recording.is_whole and any(one["join"] for one in start["stages"]):
+    if not recording.is_whole and any(stage["join"] for stage in start["stages"]):
         yield "The run was not finished, so parts that inputs share are counted each time."
-    if few := [name for name, one in services.items() if one.calls < _FEW_CALLS or one.only_cold > 0.2]:
+    if few := [name for name, service in services.items() if service.calls < _FEW_CALLS or service.only_cold > 0.2]:
         yield f"There are few calls of {listed(few)} to tell work from warm-up by: a longer run would predict better."
-    if unseen := [one["name"] for one in start["stages"] if one["name"] not in services]:
+    if unseen := [stage["name"] for stage in start["stages"] if stage["name"] not in services]:
         yield f"No item reached {listed(unseen)}, for which no time is counted."

@@ -1,6 +1,13 @@
 """The scheduler: a state machine that takes events and gives decisions.
 
-It does no I/O, reads no clock and never opens a payload. `messages` is its whole vocabulary, and `core` its entry.
-`flow` knows where items go, `dispatch` who runs next, `elastic` how many replicas there are, and `faults` what follows
-when something goes wrong.
+It does no I/O, reads no clock and never opens a payload. Read the modules in this order:
+
+    messages     the events and the decisions
+    scheduler    the entry: `handle` an event, then `decide`
+    state        what is known of each input and item; `stages` has the same for each stage and replica
+    routing      where an item goes next, with `queues` and `joins`
+    dispatch     which stage gets a core, with `batching` for what it would run
+    autoscaling  how many replicas each stage has, within its `allocation`
+    faults       retries, time limits and dead workers
+    invariants   what must hold after every decision
 """

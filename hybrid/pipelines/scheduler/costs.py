@@ -1,4 +1,9 @@
-"""What a stage's calls have cost so far, and the batch size that follows from it."""
+"""What a stage's calls have cost so far, and the batch size that follows from it.
+
+Each call has a fixed cost in the driver, so small items are batched. But a long call delays every decision about its
+replica, and its outputs come in a burst. So a batch grows only until its call lasts 50 ms. Clipper (Crankshaw et al.
+2017) sizes its batches the same way, against a latency target.
+"""
 
 from dataclasses import dataclass
 
@@ -25,6 +30,8 @@ class Costs:
     fan_out: float = 1.0
     """The recent mean of outputs per input."""
     batch: int = 1
+    startup_seconds: float = 0.0
+    """Of the replica that started last."""
     _bytes_in: float = 0.0
     _largest: int = 0
     _warm_calls: int = 0
@@ -48,7 +55,7 @@ class Costs:
         self.calls += 1
         self.fan_out += (items_out / items - self.fan_out) / min(self.calls, _FAN_OUT_CALLS)
         self._warm_calls += not cold
-        # Sizes rise at once and fall slowly, since room that is not kept cannot be had later.
+        # The estimates rise at once and fall slowly, because reserving too little would overfill the next queue.
         self.items_out = max(1.0, items_out / items, _blend(self.items_out, items_out / items))
         self.bytes_out = max(bytes_out / items, _blend(self.bytes_out, bytes_out / items))
         self._bytes_in = max(bytes_in / items, _blend(self._bytes_in, bytes_in / items))

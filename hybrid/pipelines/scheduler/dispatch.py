@@ -1,162 +1,212 @@
-"""Who runs next: granting cores, and keeping a second call in flight."""
+"""Which stage runs next: granting cores, and prefetching a second call.
+
+Where replicas outnumber cores, each call has to be granted its cores. They go to the stage that has used the least core
+time for its weight. A stage that was idle rejoins at the present virtual time, so it cannot save up a claim. This is
+start-time fair queueing (Goyal, Vin and Cheng 1996). One rule comes before it: a stage that already has its target
+number of replicas at work gets only what the others leave.
+"""
 
 import math
 
-from hybrid.pipelines.scheduler.flow import Flow
+from hybrid.pipelines.scheduler.batching import Candidate, batch_limit, capacity, find_candidate
 from hybrid.pipelines.scheduler.messages import Call, Decision
-from hybrid.pipelines.scheduler.offers import Offer, batch_limit, find_offer, room
-from hybrid.pipelines.scheduler.pool import Flight, Pool, Replica
-from hybrid.pipelines.scheduler.work import Item, Ticket
+from hybrid.pipelines.scheduler.routing import Router
+from hybrid.pipelines.scheduler.stages import InFlightCall, Replica, StageState
+from hybrid.pipelines.scheduler.state import Credit, Item, Scope
 
-# Behind a longer call than this, a batch waits only if no other replica could use it sooner.
+# A batch is prefetched behind a longer call than this only if no other replica could run it sooner.
 _SHORT_CALL = 0.08
 
 
 class Dispatcher:
-    """Cores go to the stage that has had the least for its weight (start-time fair queueing).
-
-    A stage that already has the replicas at work which its measured cost calls for gets only what the others leave.
-    """
-
-    def __init__(self, flow: Flow, decisions: list[Decision]) -> None:
-        self._flow, self._decisions = flow, decisions
+    def __init__(self, router: Router, decisions: list[Decision]) -> None:
+        self._router, self._decisions = router, decisions
         # Later stages win ties, so that work in progress is finished before more is begun.
-        self._pools = list(reversed(flow.pools.values()))
-        self._clock = 0.0
+        self._stages = list(reversed(router.stages.values()))
+        self._virtual_time = 0.0
+        self._used = dict.fromkeys(self._stages, 0.0)
+        """Each stage's virtual time: the core-seconds that it has used, divided by its weight."""
 
     def dispatch(self) -> None:
         if self._grant():
-            for pool in self._pools:
-                if pool.unqueued:
-                    self._send_ahead(pool)
+            for stage in self._stages:
+                if stage.replicas.can_prefetch:
+                    self._prefetch(stage)
 
-    def forgive(self) -> None:
+    def reset_shares(self) -> None:
         """Let every stage start level, as a new scope should."""
-        for pool in self._pools:
-            pool.clock = self._clock
+        for stage in self._stages:
+            self._used[stage] = self._virtual_time
+
+    def finish_call(self, stage: StageState, replica: Replica, seconds: float) -> InFlightCall:
+        """Take a replica's oldest call off the books, and correct what was charged for it."""
+        call = replica.in_flight.popleft()
+        stage.stats.seconds["busy"] += seconds
+        stage.reserve(-call.reserved[0], -call.reserved[1])
+        if call.charged and not call.scope.origin.closed:
+            self._used[stage] += _charge(stage, seconds, call.scope) - call.charged
+        if stage.spec.source and not call.save_only:
+            call.scope.sources[stage.name].calling[replica.id.number] -= 1
+        if replica.in_flight:
+            replica.in_flight[0].began = self._router.now
+        return call
 
     def _held(self, taking_turns: bool) -> int:
-        return sum(len(pool.busy) * pool.place.held for pool in self._pools if pool.takes_turns == taking_turns)
+        return sum(
+            len(stage.replicas.busy) * stage.resources.held
+            for stage in self._stages
+            if stage.wiring.takes_turns == taking_turns
+        )
 
-    def _fits(self, pool: Pool) -> bool:
+    def _fits(self, stage: StageState) -> bool:
         # One call may always run, or a stage that never ends would stop all others on a single core.
         held = self._held(True)
-        return not held or held + self._held(False) + pool.place.held <= self._flow.plan.cores
+        return not held or held + self._held(False) + stage.resources.held <= self._router.allocation.cores
 
-    def _must_queue(self, pool: Pool) -> bool:
-        is_serial = self._flow.plan.serial and not pool.spec.local
-        return is_serial and any(one.busy and not one.spec.local for one in self._pools)
+    def _must_queue(self, stage: StageState) -> bool:
+        is_serial = self._router.allocation.serial and not stage.spec.local
+        return is_serial and any(stage.replicas.busy and not stage.spec.local for stage in self._stages)
 
-    def _rank(self, offer: Offer) -> tuple[bool, bool, float]:
-        pool = offer.pool
-        return pool.takes_turns, len(pool.busy) >= pool.target, max(pool.clock, self._clock)
+    def _rank(self, candidate: Candidate) -> tuple[bool, bool, float]:
+        stage = candidate.stage
+        return (
+            stage.wiring.takes_turns,
+            len(stage.replicas.busy) >= stage.scaling.target,
+            max(self._used[stage], self._virtual_time),
+        )
 
     def _grant(self) -> bool:
         """Start calls on idle replicas. Returns whether no stage is left waiting for cores."""
         while True:
-            offers = []
-            for pool in self._pools:
-                if pool.idle:
-                    offer = find_offer(self._flow, pool, pool.idle.values())
-                    pool.idleness = offer if isinstance(offer, str) else "waiting"
-                    if isinstance(offer, Offer) and not self._must_queue(pool):
-                        offers.append(offer)
-            if not offers:
+            candidates = []
+            for stage in self._stages:
+                if stage.replicas.idle:
+                    candidate = find_candidate(self._router, stage, stage.replicas.idle.values())
+                    stage.stats.idleness = candidate if isinstance(candidate, str) else "waiting"
+                    if isinstance(candidate, Candidate) and not self._must_queue(stage):
+                        candidates.append(candidate)
+            if not candidates:
                 return True
-            first = min(offers, key=self._rank)
+            first = min(candidates, key=self._rank)
             # Nobody overtakes a stage that needs several cores, or it might never get them.
-            if first.pool.takes_turns and not self._fits(first.pool):
+            if first.stage.wiring.takes_turns and not self._fits(first.stage):
                 return False
             self._start(first)
 
-    def _send_ahead(self, pool: Pool) -> None:
+    def _prefetch(self, stage: StageState) -> None:
         """Queue a second call behind a running one, so that the replica does not wait for the driver between them."""
-        spec, plan = pool.spec, self._flow.plan
-        # A lag already says how stale feedback may be. But on shared cores a queued call would hold up the publisher.
-        may_be_stale = pool.bound and sum(one.most * one.held for one in plan.stages.values()) <= plan.cores
-        wants_fresh = (pool.reads and not may_be_stale) or pool.inbox.keep != "all" or (spec.source and spec.after)
-        if wants_fresh or pool.lock_step or spec.local or spec.gang or plan.serial or not pool.costs.calls:
+        spec, allocation = stage.spec, self._router.allocation
+        # A prefetched call sees older feedback, which a lag allows. On shared cores it would also delay the publisher.
+        may_be_stale = (
+            stage.wiring.follows
+            and sum(stage.most * stage.held for stage in allocation.stages.values()) <= allocation.cores
+        )
+        wants_fresh = (
+            (stage.wiring.reads and not may_be_stale) or stage.queue.keep != "all" or (spec.source and spec.after)
+        )
+        if (
+            wants_fresh
+            or stage.wiring.lock_step
+            or spec.local
+            or spec.gang
+            or allocation.serial
+            or not stage.costs.calls
+        ):
             return
-        while (spec.source or pool.inbox.items) and room(pool, 1):
-            can_spare = pool.inbox.items >= pool.place.most * batch_limit(pool)
-            if not (spec.source or can_spare or pool.place.most == 1 or pool.costs.call_seconds < _SHORT_CALL):
+        while (spec.source or stage.queue.items) and capacity(stage, 1):
+            can_spare = stage.queue.items >= stage.resources.most * batch_limit(stage)
+            if not (spec.source or can_spare or stage.resources.most == 1 or stage.costs.call_seconds < _SHORT_CALL):
                 return
-            replicas = [one for one in pool.unqueued.values() if not _is_trial(one.flights[0])]
-            offer = find_offer(self._flow, pool, replicas) if replicas else "starved"
-            if isinstance(offer, str) or offer.scope is not offer.replica.flights[0].scope:
+            replicas = [
+                replica for replica in stage.replicas.can_prefetch.values() if not _must_run_alone(replica.in_flight[0])
+            ]
+            candidate = find_candidate(self._router, stage, replicas) if replicas else "starved"
+            if isinstance(candidate, str) or candidate.scope is not candidate.replica.in_flight[0].scope:
                 return
-            if offer.lane and (offer.lane.items[0].suspect or self._is_better_later(offer)):
+            if candidate.partition and (candidate.partition.items[0].suspect or self._is_better_later(candidate)):
                 return
-            self._start(offer)
+            self._start(candidate)
 
-    def _is_better_later(self, offer: Offer) -> bool:
+    def _is_better_later(self, candidate: Candidate) -> bool:
         """A part batch may fill up while the replica is busy, and a new key may suit another replica."""
-        pool = offer.pool
-        is_part = offer.count < batch_limit(pool) and pool.spec.batch != "auto"
-        return is_part or bool(pool.spec.key and offer.lane and offer.lane.key not in offer.replica.warm)
+        stage = candidate.stage
+        is_part = candidate.count < batch_limit(stage) and stage.spec.batch != "auto"
+        return is_part or bool(
+            stage.spec.key and candidate.partition and candidate.partition.key not in candidate.replica.warm
+        )
 
-    def _start(self, offer: Offer) -> None:
-        pool, replica, scope, now = offer.pool, offer.replica, offer.scope, self._flow.now
-        flight = Flight(scope, self._take(offer), now)
-        if pool.spec.key and flight.items[0].key not in replica.warm:
-            flight.cold = True
-            replica.warm.add(flight.items[0].key)
-            pool.warm[flight.items[0].key] += 1
-        if pool.spec.source:
-            tap, number = scope.taps[pool.name], replica.id.number
-            tap.calling[number] += 1
-            tap.last_call = now
-            if pool.bound:
-                tap.ahead[number] += 1
-                flight.ticket = Ticket(tap, number, (pool.bound.readers.index(pool.name), number))
-        count = 1 if pool.spec.source else len(flight.items)
-        flight.promised = math.ceil(count * pool.costs.items_out), math.ceil(count * pool.costs.bytes_out)
-        pool.promise(*flight.promised)
-        if pool.takes_turns or self._flow.plan.serial:
+    def _start(self, candidate: Candidate) -> None:
+        stage, replica, scope, now = candidate.stage, candidate.replica, candidate.scope, self._router.now
+        call = InFlightCall(scope, self._take(candidate), now)
+        if stage.spec.key and call.items[0].key not in replica.warm:
+            call.cold = True
+            stage.replicas.warm_up(replica, call.items[0].key)
+        if stage.spec.source:
+            source, number = scope.sources[stage.name], replica.id.number
+            source.calling[number] += 1
+            source.last_call = now
+            if stage.wiring.follows:
+                source.ahead[number] += 1
+                call.credit = Credit(source, number, (stage.wiring.follows.readers.index(stage.name), number))
+        count = 1 if stage.spec.source else len(call.items)
+        call.reserved = math.ceil(count * stage.costs.items_out), math.ceil(count * stage.costs.bytes_out)
+        stage.reserve(*call.reserved)
+        if stage.wiring.takes_turns or self._router.allocation.serial:
             # The call is charged in advance, so that one stage does not take every free core at once.
-            self._clock = max(self._clock, pool.clock) if not replica.flights else self._clock
-            flight.charged = pool.charge(max(pool.costs.call_seconds, 1e-3), scope)
-            pool.clock = max(pool.clock, self._clock) + flight.charged
-        if pool.spec.stateful:
-            # The ledger will count these inputs as done, so no state that lacks them may be left to resume from.
-            has_inputs = any(item.job is not self._flow.root.job for item in flight.items)
-            flight.save = has_inputs or not pool.has_state or now - pool.saved_at >= pool.spec.save_every
-            pool.saved_at = now if flight.save else pool.saved_at
-        replica.flights.append(flight)
-        pool.settle(replica, now)
-        self._decisions.append(self._describe(pool, replica, flight))
+            self._virtual_time = (
+                max(self._virtual_time, self._used[stage]) if not replica.in_flight else self._virtual_time
+            )
+            call.charged = _charge(stage, max(stage.costs.call_seconds, 1e-3), scope)
+            self._used[stage] = max(self._used[stage], self._virtual_time) + call.charged
+        if stage.spec.stateful:
+            # The ledger will count these inputs as done, so the saved state must include them.
+            has_inputs = any(item.origin is not self._router.root.origin for item in call.items)
+            saved = stage.saved_state
+            call.save = has_inputs or not saved.exists or now - saved.requested_at >= stage.spec.save_every
+            if call.save:
+                saved.request(now)
+        replica.in_flight.append(call)
+        stage.replicas.reindex(replica, now)
+        self._decisions.append(self._describe(stage, replica, call))
 
-    def _take(self, offer: Offer) -> list[Item]:
-        inbox, lane = offer.pool.inbox, offer.lane
-        if lane is None:
+    def _take(self, candidate: Candidate) -> list[Item]:
+        queue, partition = candidate.stage.queue, candidate.partition
+        if partition is None:
             return []
-        if offer.pool.lock_step:
-            items = inbox.remove(lambda item: item.job.scope is offer.scope)
-            return sorted(items, key=lambda item: (item.ticket.order if item.ticket else (), item.serial))
-        if offer.pool.spec.key:
-            inbox.oldest().passed_over += 1
-            lane.passed_over = 0
-        return inbox.take(lane, offer.count)
+        if candidate.stage.wiring.lock_step:
+            items = queue.remove(lambda item: item.origin.scope is candidate.scope)
+            return sorted(items, key=lambda item: (item.credit.order if item.credit else (), item.serial))
+        if candidate.stage.spec.key:
+            queue.oldest().passed_over += 1
+            partition.passed_over = 0
+        return queue.take(partition, candidate.count)
 
-    def _describe(self, pool: Pool, replica: Replica, flight: Flight) -> Call:
-        scope = flight.scope
-        call = Call(replica.id, scope.number, [item.payload for item in flight.items], save=flight.save)
-        if pool.spec.key:
-            call.key, call.cold = flight.items[0].key, flight.cold
-        if scope not in replica.told:
-            closed = [one for one in replica.told if one.job.closed]
-            call.forget = [one.number for one in closed]
-            replica.told = {one: seen for one, seen in replica.told.items() if one not in closed} | {scope: {}}
-            call.shared = scope.shared.payload if scope.shared else None
-            flight.briefs = bool(scope.shared and flight.items)
-        seen = replica.told[scope]
-        for name in pool.reads:
-            latest = self._flow.latest(scope, name)
+    def _describe(self, stage: StageState, replica: Replica, call: InFlightCall) -> Call:
+        scope = call.scope
+        message = Call(replica.id, scope.number, [item.payload for item in call.items], save=call.save)
+        if stage.spec.key:
+            message.key, message.cold = call.items[0].key, call.cold
+        if scope not in replica.scopes_seen:
+            closed = [old for old in replica.scopes_seen if old.origin.closed]
+            message.forget = [old.number for old in closed]
+            replica.scopes_seen = {old: seen for old, seen in replica.scopes_seen.items() if old not in closed} | {
+                scope: {}
+            }
+            message.shared = scope.shared.payload if scope.shared else None
+            call.carries_scope = bool(scope.shared and call.items)
+        seen = replica.scopes_seen[scope]
+        for name in stage.wiring.reads:
+            latest = self._router.latest(scope, name)
             if latest and latest is not seen.get(name):
                 seen[name] = latest
-                call.feedback[name] = latest.version, latest.parcel.payload
-        return call
+                message.feedback[name] = latest.version, latest.envelope.payload
+        return message
 
 
-def _is_trial(flight: Flight) -> bool:
-    return flight.briefs or flight.scope.job.closed or (bool(flight.items) and flight.items[0].suspect)
+def _charge(stage: StageState, seconds: float, scope: Scope) -> float:
+    weight = scope.weights.get(stage.name, stage.spec.weight or 0.0)
+    return seconds * max(stage.resources.held, 1) / max(weight, 1e-3)
+
+
+def _must_run_alone(call: InFlightCall) -> bool:
+    return call.carries_scope or call.scope.origin.closed or (bool(call.items) and call.items[0].suspect)

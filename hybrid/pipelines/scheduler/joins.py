@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from hybrid.pipelines.scheduler.messages import Parcel
-from hybrid.pipelines.scheduler.work import Gather, Job, Part
+from hybrid.pipelines.scheduler.messages import Envelope
+from hybrid.pipelines.scheduler.state import InputState, Part, PendingJoin
 
 _REMEMBERED_BYTES = 32 << 20
 _BOOKKEEPING_BYTES = 1024
@@ -16,43 +16,45 @@ class Joins:
         self._finished: OrderedDict[Hashable, Part] = OrderedDict()
         self._finished_bytes = 0
 
-    def open(self, job: Job, join: str, whole: Parcel, parts: Sequence[Parcel]) -> tuple[Gather, dict[Part, Parcel]]:
+    def open(
+        self, origin: InputState, join: str, whole: Envelope, parts: Sequence[Envelope]
+    ) -> tuple[PendingJoin, dict[Part, Envelope]]:
         """A new join, and those of its parts that nobody has computed or is computing."""
-        gather = Gather(job, whole, [None] * len(parts), len(parts))
+        pending = PendingJoin(origin, whole, [None] * len(parts), len(parts))
         new = {}
-        for position, parcel in enumerate(parts):
+        for position, envelope in enumerate(parts):
             # A part's result may depend on its scope's shared value.
-            identity = join, job.scope.number, parcel.digest
+            identity = join, origin.scope.number, envelope.digest
             if identity in self._finished:
                 self._finished.move_to_end(identity)
-                _fill(gather, position, self._finished[identity])
+                _fill(pending, position, self._finished[identity])
                 continue
             if identity not in self.running:
-                self.running[identity] = Part(None, job.scope, identity=identity, join=join)
-                new[self.running[identity]] = parcel
-            self.running[identity].waiters.append((gather, position))
-        return gather, new
+                self.running[identity] = Part(None, origin.scope, identity=identity, join=join)
+                new[self.running[identity]] = envelope
+            self.running[identity].waiters.append((pending, position))
+        return pending, new
 
-    def finish(self, part: Part, result: Parcel) -> list[Gather]:
+    def finish(self, part: Part, result: Envelope) -> list[PendingJoin]:
         """The joins that this part completes."""
         part.result = result
         complete = []
-        for gather, position in self.close(part):
-            _fill(gather, position, part)
-            if not gather.missing:
-                complete.append(gather)
+        for pending, position in self.close(part):
+            _fill(pending, position, part)
+            if not pending.missing:
+                complete.append(pending)
         self._finished[part.identity] = part
         self._finished_bytes += _cost(part)
         while self._finished_bytes > _REMEMBERED_BYTES:
             self._finished_bytes -= _cost(self._finished.popitem(last=False)[1])
         return complete
 
-    def close(self, part: Part) -> list[tuple[Gather, int]]:
+    def close(self, part: Part) -> list[tuple[PendingJoin, int]]:
         """Take a part off the books, and return who still waits for it."""
         del self.running[part.identity]
         part.closed = True
         waiters, part.waiters = part.waiters, []
-        return [(gather, position) for gather, position in waiters if not gather.job.closed]
+        return [(pending, position) for pending, position in waiters if not pending.origin.closed]
 
     def forget_results(self) -> None:
         self._finished.clear()
@@ -60,14 +62,14 @@ class Joins:
 
     def close_unwanted(self) -> None:
         for part in list(self.running.values()):
-            if all(gather.job.closed for gather, _ in part.waiters):
+            if all(pending.origin.closed for pending, _ in part.waiters):
                 self.close(part)
 
 
-def _fill(gather: Gather, position: int, part: Part) -> None:
-    gather.parts[position] = part.result
-    gather.missing -= 1
-    gather.job.files.update(part.files)
+def _fill(pending: PendingJoin, position: int, part: Part) -> None:
+    pending.parts[position] = part.result
+    pending.missing -= 1
+    pending.origin.files.update(part.files)
 
 
 def _cost(part: Part) -> int:

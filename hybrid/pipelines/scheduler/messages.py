@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from hybrid.pipelines.placement import Plan
+from hybrid.pipelines.scheduler.allocation import Allocation
 
 Status = Literal["done", "failed", "dropped", "timeout"]
 Ending = Literal["finished", "stopped", "timeout", "failed", "interrupted"]
@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 
 
 @dataclass(slots=True)
-class Parcel:
+class Envelope:
     """An item as the scheduler sees it. Only drivers and workers know what `payload` is."""
 
     payload: Any
@@ -40,8 +40,8 @@ class Parcel:
 class Result:
     """What a stage made of one input."""
 
-    outputs: Sequence[Parcel] = ()
-    whole: Parcel | None = None
+    outputs: Sequence[Envelope] = ()
+    whole: Envelope | None = None
     """If this is set, `outputs` are the parts of a join."""
     fault: Fault | None = None
     stop: bool = False
@@ -53,14 +53,14 @@ class Result:
 
 class Published(NamedTuple):
     name: str
-    parcel: Parcel
+    envelope: Envelope
     score: float | None = None
 
 
 @dataclass(slots=True)
 class Admitted:
     index: int
-    parcel: Parcel
+    envelope: Envelope
     loading_seconds: float = 0
     """Counts towards its time and its time limit."""
     after_resumed: bool = False
@@ -116,7 +116,7 @@ class Lost:
 class Resized:
     """Nodes have come or gone."""
 
-    plan: Plan
+    allocation: Allocation
 
 
 @dataclass(slots=True)
@@ -192,7 +192,7 @@ class Notice:
 
 
 @dataclass(slots=True)
-class Want:
+class ResourceRequest:
     """How much hardware the run could use in all."""
 
     cpus: int
@@ -208,4 +208,4 @@ class Finish:
     fault: Fault | None = None
 
 
-Decision = Launch | Call | Kill | Write | Resolved | Notice | Want | Finish
+Decision = Launch | Call | Kill | Write | Resolved | Notice | ResourceRequest | Finish

@@ -31,12 +31,12 @@ class Adam:
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], rate: Tensor, skip: Tensor) -> None:
-        # Apple's fused kernel is not known to read the flag, so there the host waits for it.
+        # Apple's fused kernel is not known to honour `found_inf`, so there the host waits and reads `skip` itself.
         if skip.device.type == "mps" and skip:
             return
         adam(
             self.parameters,
-            [gradient.contiguous() for gradient in gradients],  # The fused kernel takes the layout on trust.
+            [gradient.contiguous() for gradient in gradients],  # The fused kernel does not check strides.
             self.moments["exp_avg"],
             self.moments["exp_avg_sq"],
             [],

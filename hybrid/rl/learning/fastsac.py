@@ -13,7 +13,7 @@ from hybrid.rl.learning.team import Team
 from hybrid.rl.settings import SACSettings
 from hybrid.rl.tasks.task import Shapes
 
-# A policy that improves is worth more than any return that it has yet seen.
+# The support reaches past the largest return so far, since an improving policy will exceed it.
 _HEADROOM = 1.25
 
 
@@ -58,7 +58,9 @@ class FastSAC(SAC):
         with torch.no_grad():
             action, log_prob = self.act(self.actor(batch.next_obs[:, : self.shapes.obs_size]), noise)
             following = torch.cat([batch.next_obs, action], dim=1)
-            target = self.backup(batch, torch.stack([one(following) for one in self.targets]).softmax(dim=-1), log_prob)
+            target = self.backup(
+                batch, torch.stack([target(following) for target in self.targets]).softmax(dim=-1), log_prob
+            )
         taken = torch.cat([batch.obs, batch.action], dim=1)
         return self.cross_entropy(torch.stack([critic(taken) for critic in self.critics]), target)
 

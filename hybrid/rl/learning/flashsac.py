@@ -26,7 +26,7 @@ _TARGET_STD = 0.15
 
 
 class BatchNorm(nn.Module):
-    """Its mode is an argument, since one network is used in both within a step."""
+    """`train` is an argument, since one step uses the same network in both training and evaluation mode."""
 
     mean: Tensor
     variance: Tensor
@@ -99,7 +99,7 @@ class Trunk(nn.Module):
 
 
 class Projection:
-    """Puts each row of a network's weights back on the unit sphere, and each normalisation layer on that of √d."""
+    """Rescales each row of a network's weights to norm 1, and each normalisation layer's parameters to norm √d."""
 
     def __init__(self, network: nn.Module) -> None:
         modules = list(network.modules())
@@ -151,10 +151,12 @@ class FlashSAC(SAC):
         with torch.no_grad():
             action, log_prob = self.act(self.actor(batch.next_obs[:, : self.shapes.obs_size], False), noise)
             both = torch.cat([torch.cat([batch.obs, batch.action], dim=1), torch.cat([batch.next_obs, action], dim=1)])
-            first, second = (one(both, True, rows=slice(size, None)).softmax(dim=-1) for one in self.targets)
+            first, second = (target(both, True, rows=slice(size, None)).softmax(dim=-1) for target in self.targets)
             lower = torch.where((first @ self.atoms <= second @ self.atoms)[:, None], first, second)
             target = self.backup(batch, lower, log_prob)
-        return self.cross_entropy(torch.stack([one(both, True, rows=slice(size)) for one in self.critics]), target)
+        return self.cross_entropy(
+            torch.stack([critic(both, True, rows=slice(size)) for critic in self.critics]), target
+        )
 
     def actor_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, Tensor]:
         both = torch.cat([batch.obs, batch.next_obs])[:, : self.shapes.obs_size]

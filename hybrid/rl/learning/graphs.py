@@ -13,9 +13,9 @@ def can_capture(device: torch.device) -> bool:
 
 
 def capture(work: Work) -> Work:
-    """A function that repeats the kernels of `work`, on the same tensors. `work` is run to that end.
+    """A function that repeats the kernels of `work`, on the same tensors. Capturing also runs `work`.
 
-    It must not wait for the device, and whatever it does in Python alone is not repeated.
+    `work` must not wait for the device, and whatever it does in Python alone is not repeated.
     """
     # Libraries allocate, compile and choose algorithms in their first calls, and a capture allows none of that.
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -24,12 +24,12 @@ def capture(work: Work) -> Work:
         work()
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
-    # Learners hold cycles, and a dead one's graph must not be collected in the middle of this capture.
+    # Learners have reference cycles, and the collector must not free an old learner's graph during this capture.
     gc.collect()
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        # Another thread pins memory meanwhile.
+        # "thread_local", since another thread pins memory during the capture.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             work()
     finally:

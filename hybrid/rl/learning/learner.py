@@ -1,7 +1,7 @@
 """What the four algorithms share: rollouts go in, a policy comes out, and all that was learnt can be saved.
 
-An update never waits for the device, its shapes never change, and what it writes it writes in place. Its random numbers
-are drawn beforehand. It can therefore be replayed as a CUDA graph, and must then give what it gives step by step.
+An update never waits for the device, its shapes never change, and it writes only in place. Its random numbers
+are drawn beforehand. It can therefore be replayed as a CUDA graph, which must give the same result as running eagerly.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ from hybrid.rl.rollout import Rollout
 from hybrid.rl.settings import Settings
 from hybrid.rl.tasks.task import Shapes
 
-# Each holds an update's activations. A fractional --update-ratio needs a few, and any more run step by step.
+# Each graph holds an update's activations. A fractional --update-ratio needs a few; further variants run eagerly.
 _MOST_GRAPHS = 8
 
 
@@ -71,7 +71,7 @@ class Learner(ABC):
 
     @abstractmethod
     def figures(self) -> dict[str, float]:
-        """Wait for the update, once, and say how it went."""
+        """The last update's figures for the log. This is the only place that waits for the device."""
 
     @abstractmethod
     def policy(self) -> Policy:
@@ -94,7 +94,7 @@ class Learner(ABC):
         self._graphs.clear()
 
     def _run(self, work: graphs.Work, variant: Hashable = None) -> None:
-        """`variant` is all that the kernels of `work` depend on."""
+        """Run `work`, or replay its graph. `variant` is the graph's key: all that the kernels of `work` depend on."""
         with _tensor_float(self.mode.tf32):
             if self.mode.graph and variant not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
                 tensors = [*self._tensors().values(), self.learning_rate, *self._carried()]
@@ -107,7 +107,7 @@ class Learner(ABC):
             self._graphs.get(variant, work)()
 
     def _random(self) -> torch.Generator:
-        """It depends on the update's number, so a resumed run draws what the first would have."""
+        """Seeded by the update's number, so a resumed run draws the same numbers as an uninterrupted one."""
         (seed,) = np.random.SeedSequence([self.seed, self.updates, self.team.rank]).generate_state(1)
         return self._generator.manual_seed(int(seed))
 
@@ -142,7 +142,7 @@ class Learner(ABC):
 
 @contextmanager
 def _tensor_float(on: bool) -> Iterator[None]:
-    """The switch is the whole process's, which under the inline executor is the caller's."""
+    """The TF32 setting is process-wide, so it is restored afterwards: the inline executor runs in a user's process."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if on else "ieee"
     try:

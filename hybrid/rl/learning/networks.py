@@ -77,7 +77,7 @@ class Network(nn.Module):
         self.mixed_precision = False
 
     def forward(self, x: Tensor, *mode: bool, rows: slice | None = None) -> Tensor:
-        """`mode` is for the trunk. With `rows`, the rest of the batch serves only to normalise those."""
+        """`mode` is for the trunk. With `rows`, only those are returned; the rest feed the batch statistics."""
         if self.mixed_precision:
             with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
                 x = self.trunk(x, *mode)

@@ -101,14 +101,14 @@ class OnPolicy(Learner):
             torch.randperm(len(order), generator=generator, out=order)
         self._store(fresh := self._staging.upload(packed()))
         self._run(self._train)
-        # Only now, so that the update saw observations just as the acting policy did.
+        # After training, so that the update normalises observations just as the acting policy did.
         self.normaliser.update(fresh[..., : self.shapes.critic_obs_size].flatten(0, 1), self.team)
         self.updates += 1
 
     def _store(self, fresh: Tensor) -> None:
-        """Collectors may differ by an environment, so a round is cut or wrapped round to the one size.
+        """Collectors may differ by one environment, so a round is cut, or padded with repeats, to a fixed size.
 
-        The first round stands in for those before it.
+        The first round fills every slot of the ring.
         """
         slots, _, envs, _ = self._rounds.shape
         if fresh.shape[1] != envs:
@@ -156,7 +156,7 @@ class OnPolicy(Learner):
         for rows, log in zip(self._order[:, : size * settings.minibatches].reshape(-1, size), self._log, strict=True):
             loss, terms = self.objective(Samples(*(column.index_select(0, rows) for column in samples)), old_log_std)
             gradients, terms = torch.autograd.grad(loss, optimiser.parameters), terms.detach()
-            # The terms too, so that every learner skips the same steps and moves its rate the same way.
+            # The loss terms are averaged too, so that every learner skips the same steps and adapts its rate alike.
             self.team.average([*gradients, terms])
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             skip = ~log.copy_(torch.cat([terms, norm[None]])).isfinite().all()

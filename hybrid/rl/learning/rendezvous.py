@@ -60,7 +60,7 @@ def _file_store(rank: int, size: int, host: str, port: int) -> Store:
         with _connect(host, port) as connection, connection.makefile("rb") as answer:
             return FileStore(os.fsdecode(answer.read()))
     descriptor, path = tempfile.mkstemp(prefix="hybrid-learners-")
-    # Workers end by being killed. Where the file can do without its name, it goes when this process does.
+    # Workers are killed and cannot clean up. So where /proc can reach the open file, it is unlinked at once.
     if Path(nameless := f"/proc/{os.getpid()}/fd/{descriptor}").exists():
         Path(path).unlink()
         path = nameless

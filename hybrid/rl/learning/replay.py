@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
     reward: Tensor
     """The discounted sum over its steps."""
     discount: Tensor
-    """Of the value of `next_obs`: γ for each step, and 0 after a termination, but not after a time limit."""
+    """The factor on the value of `next_obs`: γ for each step, or 0 after a termination (not after a time limit)."""
 
 
 def transition_columns(rollout: Rollout, gamma: float, span: int) -> list[Array]:

@@ -34,7 +34,7 @@ _MOST_STEPS = 64
 
 
 class Returns(Normaliser):
-    """The moments and the largest size of every running discounted return so far."""
+    """The moments and the largest magnitude of every running discounted return so far."""
 
     peak: Tensor
 
@@ -50,7 +50,7 @@ class Returns(Normaliser):
 class SAC(Learner):
     """An update takes the gradient steps that `update_ratio` allots to a round of rollouts, and then stores them.
 
-    In that order, the rollouts are packed while the device trains.
+    Storing comes second so that the rollouts can be packed while the device trains.
     """
 
     settings: SACSettings
@@ -177,7 +177,7 @@ class SAC(Learner):
         self.updates += 1
 
     def _store(self, rows: Tensor) -> None:
-        """Every member keeps every transition, so that one member's checkpoint is whole and any team can resume."""
+        """Every member keeps every transition, so one member's checkpoint can resume a team of any size."""
         parts = self.team.gather(rows)
         # A row that is not finite would spoil every batch that drew it, for as long as it was kept.
         if len(parts) > 1 or not rows.view(-1).dot(rows.view(-1)).isfinite():
@@ -197,7 +197,7 @@ class SAC(Learner):
         return self.settings.learning_rate * (3 + math.cos(math.pi * progress)) / 4
 
     def _train(self, count: int, phase: int) -> None:
-        """Take `count` steps of the critics. They have taken `phase` since the actor's last."""
+        """Take `count` critic steps. `phase` is the number of critic steps since the last actor step."""
         scale = self.reward_scale()
         for step in range(count):
             batch = self.replay.gather(self._places[step])

@@ -20,7 +20,7 @@ class Staging:
         self._threads = ThreadPoolExecutor(torch.get_num_threads(), "hybrid-staging")
 
     def pack(self, rollouts: Sequence[Rollout]) -> Callable[[], Tensor]:
-        """Start on the rollouts. The function that is returned waits for them, side by side: [time, env, width]."""
+        """Start packing in the background. The returned function waits, and gives one table [time, env, width]."""
         ends = np.cumsum([rollout.reward.shape[1] for rollout in rollouts]).tolist()
         table = self.empty(len(rollouts[0].reward), ends[-1], self._width)
         parts = np.split(table.numpy(), ends[:-1], axis=1)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hybrid.cluster.kernels import SelfCheck, cause_of, is_out_of_memory, relative_error, require_agreement
+from hybrid.accelerators.selfcheck import SelfCheck, cause_of, is_out_of_memory, relative_error, require_agreement
 from hybrid.rl.arrays import Array
 from hybrid.rl.config import RLConfig
 from hybrid.rl.learning import graphs
@@ -25,13 +25,13 @@ from hybrid.rl.settings import SACSettings, Settings
 from hybrid.rl.tasks.task import Shapes
 
 TOLERANCE = 0.25
-"""For the gradients that Adam has gathered over two updates. A graph that misses an input or a step is near 1."""
+"""The relative error allowed in Adam's first moments after two updates. A missed input or step gives about 1."""
 
 # A speed-up smaller than this could be noise, and does not pay for lost digits or for compiling.
 _WORTHWHILE = 1.1
 # Narrower networks gain less from bfloat16, and their presets were tuned in float32.
 _WIDE = 256
-# So slow a rate keeps rounding from sending two rehearsals down different roads.
+# A learning rate this low keeps rounding errors from making two rehearsals diverge.
 _REHEARSAL_RATE = 1e-5
 
 
@@ -46,7 +46,7 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class Tuner:
-    """Rehearses on learners of its own, at the real sizes, so what it compiles serves the real one."""
+    """Times trial updates (rehearsals) on throwaway learners of the real sizes, so the compiled code is reused."""
 
     config: RLConfig
     shapes: Shapes
@@ -80,9 +80,9 @@ class Tuner:
         return Mode(**mode)
 
     def fastest(self, asked: Mode, plain: Rehearsal | None, warn: Callable[[str], None]) -> Mode:
-        """Each option that is left to us is kept if it is faster, and agrees with `plain`.
+        """Try each option that is set to auto, and keep it if it is faster and agrees with `plain`.
 
-        Precision comes last: until the launches are gone, they hide what bfloat16 gains.
+        Precision comes last: until launch overhead is removed, it hides what bfloat16 gains.
         """
 
         def seconds(mode: Mode) -> float:
@@ -113,7 +113,7 @@ class Tuner:
         settings, rng = self._rehearsed(), np.random.default_rng(0)
         learner, times = ALGORITHMS[self.config.algo](self.shapes, settings, 0, self.device), []
         learner.use(mode)
-        # Only now, since batch normalisation takes its momentum from the real rate, and that is compiled in.
+        # Lowered after construction, since batch normalisation's momentum follows the real rate and is compiled in.
         learner.settings = replace(settings, learning_rate=_REHEARSAL_RATE)
         learner.highest_rate = _REHEARSAL_RATE
         learner.learning_rate.fill_(_REHEARSAL_RATE)

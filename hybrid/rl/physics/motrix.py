@@ -85,7 +85,7 @@ def _single(values: Array) -> Array:
 
 
 def _plain_mjcf(spec: mujoco.MjSpec, model: mujoco.MjModel) -> str:
-    """The model as one file, with what MuJoCo's compiler works out, and MotrixSim's does not, written in."""
+    """The model as one file, with explicit inertias and actuators, which MotrixSim does not derive as MuJoCo does."""
     with known_warnings_hidden():
         root = ElementTree.fromstring(spec.to_xml())
     for parent in list(root.iter()):

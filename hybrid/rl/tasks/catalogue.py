@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.cluster.frameworks import require_extra
 from hybrid.errors import UsageError
+from hybrid.extras import require_extra
+from hybrid.jobpaths import as_sent
 from hybrid.pipelines import Carried, load
 from hybrid.rl.metrics import COLUMNS
 from hybrid.rl.physics import Backend
+from hybrid.rl.physics.linked import linked_files
 from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
-from hybrid.runs.lasting import as_sent
-from hybrid.runs.linked import linked_files
 
 _BUILT_IN = {
     "InvertedPendulum-v5": "classic.InvertedPendulum",
@@ -37,7 +37,7 @@ class TaskSource:
     """Makes a task in any process."""
 
     name: str
-    """As short as tells tasks apart: a user's file may move, so its path is no part of this."""
+    """The task's id or class name. It leaves out the path, since a user's file may move."""
     address: str
     """What finds the task again from any folder."""
     factory: Callable[[TaskSetup], Task]
@@ -56,7 +56,7 @@ class TaskSource:
         return self.factory(TaskSetup(count, rng, self.backend, self.carried.path() if self.carried else self.robot))
 
     def portable(self) -> "TaskSource":
-        """With the robot's files in it, for nodes that have neither this disk nor a way to download them."""
+        """A copy that carries the robot's files, for nodes that have neither this disk nor a way to download them."""
         robot = self.robot
         if robot is None and self.address in _BUILT_IN and hasattr(self.factory, "default_robot"):
             robot = self.factory.default_robot()
@@ -68,7 +68,7 @@ class TaskSource:
 
     @property
     def needs(self) -> list[Path]:
-        """What a node must have of its own."""
+        """The files that are not carried, and so must already be on each node."""
         return [self.robot] if self.robot and not self.carried else []
 
 

@@ -57,7 +57,7 @@ class Environments:
         reward, terminated = map(np.array, self.task.step(action))
         diverged = self.task.diverged()
         is_cut = (self._length + 1 >= self._limit) | self.task.timed_out()
-        # An episode that ends is observed again once it is reset, and the others must not notice.
+        # A reset needs a second observation. If `observe` keeps a history, peek now so that it is still called once.
         is_peek = self._observer.remembers and bool((terminated | is_cut | diverged | ~np.isfinite(reward)).any())
         obs = self._observer.peek() if is_peek else self._observer.observe()
         broken = diverged | ~np.isfinite(obs.sum(axis=1) + reward)
@@ -86,7 +86,7 @@ class Environments:
         return Step(reward, terminated, truncated, final_obs)
 
     def take_episodes(self) -> dict[str, Array]:
-        """Statistics of the episodes that ended since the last call, one entry per episode. `env` says where."""
+        """Statistics of the episodes that ended since the last call, one entry per episode. `env` is its index."""
         episodes = {name: np.array(values) for name, values in self._episodes.items()}
         self._episodes.clear()
         return episodes

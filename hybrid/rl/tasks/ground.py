@@ -18,7 +18,7 @@ def is_fixed(body: mujoco.MjsBody) -> bool:
 
 
 class Ground:
-    """Every fixed geom that collides. Unless that is level planes alone, its heights are surveyed once, from above."""
+    """Every fixed geom that collides. Unless all are level planes, rays are cast down once to make a height map."""
 
     def __init__(self, model: mujoco.MjModel) -> None:
         model, data = copy.copy(model), mujoco.MjData(model)
@@ -42,7 +42,7 @@ class Ground:
             start = np.append(self._corner + self._spacing * np.array(cell), top)
             distance = mujoco.mj_ray(model, data, start, down, _SURVEYED, True, -1, None)
             self._heights[cell] = top - distance if distance >= 0 else np.nan
-        # Past its edge a robot falls below this, which ends the episode.
+        # Cells with no ground get the lowest height. A robot that leaves the edge falls below it, ending its episode.
         self._heights = np.nan_to_num(self._heights, nan=np.nanmin(self._heights))
 
     def __call__(self, points: Array) -> Array:

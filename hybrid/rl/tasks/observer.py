@@ -19,7 +19,7 @@ class Observer:
 
     @property
     def remembers(self) -> bool:
-        """Until a few peeks have shown that looking twice changes nothing, it is taken to."""
+        """Whether `observe` keeps a history. We assume so until a few peeks show that two calls give one result."""
         return self._has_remembered or self._trials_left > 0
 
     def observe(self, task: Task | None = None) -> Array:
@@ -40,7 +40,7 @@ class Observer:
         return seen
 
     def _twin(self) -> Task:
-        """It shares the physics, and whatever else cannot be copied."""
+        """A deep copy of the task, which shares with it the physics and whatever else cannot be copied."""
         twin, task = copy.copy(self._task), self._task
         memo: dict[int, Any] = {id(task): twin, id(sim := getattr(task, "sim", None)): sim}
         for name, value in vars(task).items():

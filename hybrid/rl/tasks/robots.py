@@ -98,7 +98,7 @@ def _from_menagerie(robot: str, scene: str) -> Path:
 
 
 def _on_the_ground(path: Path, keyframe: str, timestep: float) -> mujoco.MjSpec:
-    """On its file's ground or a plane, with cheap contacts: a pyramidal cone, and no rolling friction."""
+    """The robot on its file's ground or on a plane, with cheap contacts: a pyramidal cone, no rolling friction."""
     spec = read_model(path)
     if not spec.joints or spec.joints[0].type != mujoco.mjtJoint.mjJNT_FREE:
         raise UsageError(f"{path}: the first joint must be the robot's <freejoint>")

@@ -86,7 +86,8 @@ class Walk(MujocoTask):
         )
 
         self.command = np.zeros((self.count, 3))
-        self._phase = np.zeros(self.count)
+        self.gait_phase = np.zeros(self.count)
+        """Where each robot is in its gait cycle, from 0 to 1."""
         self._last_action = np.zeros((self.count, len(joints)))
         self._dynamics = np.ones((self.count, 3))
         self._sense()
@@ -115,7 +116,7 @@ class Walk(MujocoTask):
         qvel[:, :6] = rng.uniform(-0.2, 0.2, (count, 6))
         self.sim.reset(ids, qpos, qvel)
         self.command[ids] = rng.uniform(*self.commands, (count, 3))
-        self._phase[ids] = rng.random(count)
+        self.gait_phase[ids] = rng.random(count)
         self._last_action[ids] = 0.0
         self._sense()
 
@@ -124,7 +125,7 @@ class Walk(MujocoTask):
             self.sim.push(pushed, self.rng.uniform(-self.push_speed, self.push_speed, (len(pushed), 2)))
         self._ctrl[:, self.driven] = self._home[self._qpos_index] + ACTION_SCALE * action
         self.sim.step(self._ctrl, self.substeps)
-        self._phase = (self._phase + self.gait_hertz * self.dt) % 1.0
+        self.gait_phase = (self.gait_phase + self.gait_hertz * self.dt) % 1.0
         self._sense()
         self._velocity_error = np.linalg.norm(self.command[:, :2] - self._velocity[:, :2], axis=1)
         self._turn_error = np.abs(self.command[:, 2] - self._spin[:, 2])
@@ -139,11 +140,11 @@ class Walk(MujocoTask):
         if len(changed := self._every(_COMMAND_EVERY)):
             self.command[changed] = self.rng.uniform(*self.commands, (len(changed), 3))
         fallen = (self._gravity[:, 2] > -np.cos(_MAX_TILT)) | (self._height < 0.5 * self.height)
-        # Were a step able to cost more than it pays, falling over would be the best policy.
+        # The reward is clipped at 0. If it could be negative, falling over would be the best policy.
         return np.maximum(reward, 0.0) * self.dt, fallen
 
     def _terms(self, action: Array) -> dict[str, Array]:
-        cycle = (self._phase[:, None] - self._offsets) % 1.0
+        cycle = (self.gait_phase[:, None] - self._offsets) % 1.0
         swinging = cycle < 0.5
         lift = self.swing_height * np.sin(2 * np.pi * cycle)
         on_arc = np.exp(-np.square((self._foot_height - lift) / (0.6 * self.swing_height)))
@@ -175,7 +176,7 @@ class Walk(MujocoTask):
         self._height, self._foot_height = qpos[:, 2] - self._ground(qpos), feet[..., 2] - self.sole - self._ground(feet)
 
     def _observations(self) -> dict[str, Array]:
-        angle = 2 * np.pi * self._phase
+        angle = 2 * np.pi * self.gait_phase
         return {
             "angular_velocity": self._spin,
             "gravity": self._gravity,

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from hybrid.console import shortened
+from hybrid.runs.metrics.series import Point
 from hybrid.runs.report.markup import Html, tag
-from hybrid.runs.series import Point
-from hybrid.runs.wording import shortened
 
 _COLOURS = 6
 _SUFFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
@@ -33,10 +33,10 @@ def ticks(low: float, high: float, most: int) -> list[float]:
 
 def time_ticks(seconds: float, most: int) -> list[tuple[float, str]]:
     if seconds < 150:
-        return [(one, f"{one:g} s") for one in ticks(0, seconds, most)]
-    step = next((one for one in _CLOCK_STEPS if one * most >= seconds), 86400 * math.ceil(seconds / most / 86400))
+        return [(tick, f"{tick:g} s") for tick in ticks(0, seconds, most)]
+    step = next((step for step in _CLOCK_STEPS if step * most >= seconds), 86400 * math.ceil(seconds / most / 86400))
     unit, name = (3600, "h") if step >= 3600 else (60, "min") if step >= 60 else (1, "s")
-    return [(one, f"{one // unit} {name}") for one in range(0, int(seconds) + 1, step)]
+    return [(tick, f"{tick // unit} {name}") for tick in range(0, int(seconds) + 1, step)]
 
 
 def compact(value: float) -> str:
@@ -69,14 +69,14 @@ def chart(title: str, lines: Sequence[Line], *, x: str = "seconds", log: bool = 
         y = place((0, value))[1]
         parts += [tag("path.grid", d=f"M{left} {y:.1f}H{right}"), _label(compact(value), left - 6, y + 4, "end")]
     most = width // 70
-    along = time_ticks(reach, most) if x == "seconds" else [(one, compact(one)) for one in ticks(0, reach, most)]
+    along = time_ticks(reach, most) if x == "seconds" else [(tick, compact(tick)) for tick in ticks(0, reach, most)]
     parts += [_label(text, place((value, ys[0]))[0], bottom + 15, "middle") for value, text in along]
     parts.append(_label("time" if x == "seconds" else x, (left + right) / 2, height - 3, "middle"))
     for index, line in enumerate(lines):
         points, colour = [place(point) for point in line.points], f"c{index % _COLOURS}"
         parts.append(tag(f"path.line.{colour}", d=path(points, line.steps)))
         dots = points if len(points) <= _FEW_POINTS and not line.steps else points[-1:]
-        parts += [tag(f"circle.{colour}", cx=one[0], cy=one[1], r=2.5) for one in dots]
+        parts += [tag(f"circle.{colour}", cx=dot[0], cy=dot[1], r=2.5) for dot in dots]
     keys = [key(f"c{index % _COLOURS}", line.name) for index, line in enumerate(lines) if line.name]
     drawing = tag("svg", parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
     return tag("figure.wide" if wide else "figure", tag("figcaption", tag("b", shortened(title, 60)), keys), drawing)

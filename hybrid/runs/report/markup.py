@@ -1,4 +1,4 @@
-"""HTML in which text is escaped unless it says that it is markup."""
+"""Building HTML. Every string is escaped unless it is an `Html`."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from markupsafe import escape
 
-from hybrid.runs.wording import number, visible
+from hybrid.console import number, visible
 
 PAGE_ROWS = 25
 """`table.js` shows this many rows at a time."""
@@ -22,7 +22,7 @@ class Html(str):
 
 
 def join(parts: Iterable[Any]) -> Html:
-    """Markup stays, None goes, lists are joined in turn, and anything else is text."""
+    """`Html` is kept as it is, None is dropped, lists are joined recursively, and anything else is escaped."""
     return Html("".join(_markup(part) for part in parts))
 
 
@@ -35,7 +35,11 @@ def _markup(part: Any) -> str:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
-    """An element. `name` may carry classes, as in "p.note", and `text_anchor` stands for `text-anchor`."""
+    """An element. `name` may carry classes, as in "p.note", and `text_anchor` stands for `text-anchor`.
+
+    >>> print(tag("p.note", "a < b"))
+    <p class="note">a &lt; b</p>
+    """
     name, *classes = name.split(".")
     given = {"class": " ".join(classes) or None} | attributes
     pairs = "".join(
@@ -66,7 +70,7 @@ def table(
 ) -> Html:
     """A heading that starts with ">" is of a column of numbers. A sortable table has pages and a filter too.
 
-    Rows stop once they fill `most_bytes`, and then a note says `rest`: where all of them are.
+    Rows stop once they fill `most_bytes`, with a note that ends in `rest`, which should say where to find them all.
     """
     opens = ["<td class=n>" if heading.startswith(">") else "<td>" for heading in headings]
     lines: list[str] = []
@@ -78,7 +82,10 @@ def table(
             note = tag("p.note", f"Only the first {len(lines):,} rows fit in this page. {rest}")
             break
         lines.append(line)
-    head = tag("thead", tag("tr", [tag("th.n", one[1:]) if one[:1] == ">" else tag("th", one) for one in headings]))
+    head = tag(
+        "thead",
+        tag("tr", [tag("th.n", heading[1:]) if heading[:1] == ">" else tag("th", heading) for heading in headings]),
+    )
     shown = PAGE_ROWS if sortable else len(lines)
     # A browser lays out nothing in a template, so a long table costs little until its rows are asked for.
     later = tag("template", Html("".join(lines[shown:]))) if sortable else None

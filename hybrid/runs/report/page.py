@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hybrid.runs.history import Entry, History, Problem
+from hybrid.console import counted, duration, shortened
+from hybrid.runs.metrics.bottleneck import judge
+from hybrid.runs.metrics.history import History, PastRun, Problem
 from hybrid.runs.report.charts import Line, chart, key
 from hybrid.runs.report.markup import Html, asset, facts, join, table, tag
 from hybrid.runs.report.timeline import timeline
-from hybrid.runs.tables import read_rows
-from hybrid.runs.verdict import judge
-from hybrid.runs.wording import counted, duration, shortened
+from hybrid.tables import read_rows
 
 _STATES = {
     "startup": "starting",
@@ -59,7 +59,7 @@ Section = Callable[[Subject], str]
 """Gives HTML."""
 
 
-def page(pipeline: str, status: str, subject: Subject, section: Section | None, runs: Sequence[Entry]) -> str:
+def page(pipeline: str, status: str, subject: Subject, section: Section | None, runs: Sequence[PastRun]) -> str:
     """`subject` has the history of the run that is drawn, which is the last of `runs` to have done any work."""
     history, script = subject.history, asset("table.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -99,7 +99,7 @@ def badge(status: str) -> Html:
     return tag(f"span.badge.{_TONES.get(status, 'bad')}", status)
 
 
-def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[Entry]) -> Html:
+def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[PastRun]) -> Html:
     history = subject.history
     start, outcomes, verdict = history.start, history.outcomes, judge(history)
     about = [str(subject.folder)]
@@ -140,7 +140,9 @@ def stage_table(history: History) -> Html:
     stages = history.stages
     if not any(stage["replicas"] for stage in stages.values()):
         return Html()
-    extras = [name for name in ("failed", "dropped", "retried", "deaths") if any(one[name] for one in stages.values())]
+    extras = [
+        name for name in ("failed", "dropped", "retried", "deaths") if any(stage[name] for stage in stages.values())
+    ]
     rows = []
     for name, stage in stages.items():
         seconds, up = {state: stage.get(f"{state}_seconds", 0) for state in _STATES}, stage["up_seconds"]
@@ -154,13 +156,19 @@ def stage_table(history: History) -> Html:
         each = seconds["busy"] / stage["items"] if stage["items"] else 0
         rows.append(
             (
-                *(tag("b", name), stage["device"], stage["replicas"], stage["items"], *(stage[one] for one in extras)),
+                *(
+                    tag("b", name),
+                    stage["device"],
+                    stage["replicas"],
+                    stage["items"],
+                    *(stage[extra] for extra in extras),
+                ),
                 "" if not each else duration(each) if each >= 0.1 else f"{each * 1000:.3g} ms",
                 f"{min(seconds['busy'] / up, 1):.0%}" if up > 0 else "",
                 tag("span.meter.long", bar),
             )
         )
-    headings = ("Stage", "Device", ">Replicas", ">Items", *(f">{one.capitalize()}" for one in extras), ">Per item")
+    headings = ("Stage", "Device", ">Replicas", ">Items", *(f">{extra.capitalize()}" for extra in extras), ">Per item")
     keys = tag("p.keys", [key(state, label) for state, label in _STATES.items()])
     return join([table((*headings, ">Busy", "Its replicas' time"), rows), keys])
 
@@ -202,8 +210,10 @@ def _recorded(subject: Subject) -> Html:
 
 
 def _problems(history: History) -> Html | None:
-    problems = sorted(history.problems.values(), key=lambda one: (one.kind, bool(one.inputs), -one.count))
-    unlisted = history.failures - sum(one.count for one in problems if one.kind == "failure")
+    problems = sorted(
+        history.problems.values(), key=lambda problem: (problem.kind, bool(problem.inputs), -problem.count)
+    )
+    unlisted = history.failures - sum(problem.count for problem in problems if problem.kind == "failure")
     more = tag("p.note", f"{unlisted:,} more failed for other reasons. events.jsonl has all.") if unlisted else None
     return _part("Failures and warnings" if history.failures else "Warnings", *map(_problem, problems), more)
 
@@ -221,7 +231,7 @@ def _problem(problem: Problem) -> Html:
     )
 
 
-def _runs(runs: Sequence[Entry], status: str) -> Html | None:
+def _runs(runs: Sequence[PastRun], status: str) -> Html | None:
     rows = [
         (
             _date(run.start),

@@ -5,11 +5,11 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from hybrid.runs.history import History, Track
+from hybrid.console import counted, shortened
+from hybrid.runs.metrics.history import History, Track
+from hybrid.runs.metrics.series import Coverage, Series, bin_width
 from hybrid.runs.report.charts import path, time_ticks
 from hybrid.runs.report.markup import Html, asset, tag
-from hybrid.runs.series import Coverage, Series, bin_width
-from hybrid.runs.wording import counted, shortened
 
 _WIDTH, _LEFT, _RIGHT = 1040, 132, 1020
 _MOST_ROWS, _MOST_ROWS_PER_STAGE, _MOST_GPUS = 96, 16, 32

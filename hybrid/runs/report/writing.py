@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hybrid.runs.files import write_atomically
+from hybrid.files import write_atomically
 from hybrid.runs.folder import pipeline_of
-from hybrid.runs.history import Entry, History, find_runs, read_history
+from hybrid.runs.metrics.history import History, PastRun, find_runs, read_history
 from hybrid.runs.report.page import Section, Subject, page
 
 # Searching a longer log for earlier runs would keep somebody waiting who has pressed Ctrl-C.
@@ -25,11 +25,11 @@ class Report:
     status: str
     """Of the latest run: as in `summary.json`, or "running" or "killed"."""
     subject: Subject
-    runs: list[Entry]
+    runs: list[PastRun]
 
     @classmethod
     def of(cls, folder: Path, latest: History | None = None, seconds: float = math.inf) -> "Report":
-        """`latest` saves reading the run that has just ended. After `seconds`, whatever can be left out is."""
+        """`latest` saves reading the run that has just ended. After `seconds`, optional parts are skipped."""
         pipeline, log, deadline = pipeline_of(folder), folder / "events.jsonl", time.monotonic() + seconds
         runs = []
         if log.exists() and (seconds == math.inf or log.stat().st_size < _QUICK_LOG_BYTES):
@@ -39,7 +39,7 @@ class Report:
         if not latest.tracks and latest.status == "done":
             with contextlib.suppress(TimeoutError):
                 earlier = (read_history(log, run, deadline) for run in reversed(runs[:-1]))
-                drawn = next((one for one in earlier if one.tracks), latest)
+                drawn = next((history for history in earlier if history.tracks), latest)
         status = latest.status or ("running" if _is_live(latest.start, log) else "killed")
         return cls(pipeline, status, Subject(folder, drawn, deadline), runs)
 
@@ -50,7 +50,7 @@ class Report:
 
 
 def _is_live(start: Any, log: Path) -> bool:
-    """Trying the folder's lock would tell, but would turn away a run that began at that moment."""
+    """It does not test the folder's lock, since holding that would block a run that starts at the same moment."""
     if start.get("host") != socket.gethostname():
         return log.exists() and time.time() - log.stat().st_mtime < _SILENCE_SECONDS
     import psutil

@@ -11,9 +11,9 @@ from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 from hybrid.cluster.machine import Machine, Node
-from hybrid.pipelines.placement import place, resize
 from hybrid.pipelines.scheduler import messages as m
-from hybrid.pipelines.scheduler.core import Scheduler
+from hybrid.pipelines.scheduler.allocation import allocate, resize
+from hybrid.pipelines.scheduler.scheduler import Scheduler
 
 
 class Raise(Exception):
@@ -30,7 +30,7 @@ class Simulation:
         self.graph.check()
         self.nodes = [f"node{number}" for number in range(options.pop("nodes", 0))]
         self.store = options.pop("store", 0)
-        self.plan = place(self.graph, self.machine(cpus, gpus), serial)
+        self.plan = allocate(self.graph, self.machine(cpus, gpus), serial)
         self.node_losses = options.pop("node_losses", 0)
         self.homes, self.lost, self.wants = {}, {}, []
         self.random = random.Random(seed)
@@ -68,11 +68,11 @@ class Simulation:
         for replica in [one for one in self.running if self.node_of(one) == node]:
             self.kill(replica)
 
-    def parcel(self, value, producer):
+    def envelope(self, value, producer):
         stages = self.graph.consumers(producer)
         keys = {stage.name: stage.key(value) for stage in stages if stage.key}
         scores = {stage.name: stage.queue.score(value) for stage in stages if stage.queue.score}
-        return m.Parcel(value, self.size, keys, scores, repr(value))
+        return m.Envelope(value, self.size, keys, scores, repr(value))
 
     def at(self, delay, action):
         heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
@@ -105,7 +105,7 @@ class Simulation:
     def admit(self):
         index, value = next(self.inputs, (None, None))
         self.admitted += index is not None
-        event = m.InputEnded() if index is None else m.Admitted(index, self.parcel(value, "<input>"))
+        event = m.InputEnded() if index is None else m.Admitted(index, self.envelope(value, "<input>"))
         self.scheduler.handle(self.now, event)
 
     def obey(self, decision):
@@ -130,7 +130,7 @@ class Simulation:
                 self.resolved.append(decision)
             case m.Notice():
                 self.notices.append(decision)
-            case m.Want():
+            case m.ResourceRequest():
                 self.wants.append(decision)
             case m.Finish():
                 self.end = decision
@@ -153,7 +153,7 @@ class Simulation:
                     sim=self, event=event, replica=call.replica, scope=call.scope, inputs=call.inputs
                 )
                 event.results = [spec.stage(one, view) for one in ([call.inputs] if spec.source else call.inputs)]
-                made = [parcel.payload for one in event.results for parcel in one.outputs]
+                made = [envelope.payload for one in event.results for envelope in one.outputs]
                 home = self.homes.setdefault(self.node_of(call.replica), {})
                 home |= {id(one): one for one in made if self.node_losses and isinstance(one, tuple)}
                 if any(one.stop or one.done for one in event.results):
@@ -179,6 +179,7 @@ class Simulation:
             self.scheduler.handle(self.now, m.Died(replica, m.Fault("killed")))
 
     def check(self):
+        self.scheduler.validate()
         assert all(len(queue) <= 2 for queue in self.running.values())
         counts = Counter(replica.stage for replica in self.running)
         assert self.nodes or all(count <= self.plan.stages[name].most for name, count in counts.items())
@@ -187,14 +188,11 @@ class Simulation:
         held = [one.held for one in places if one.cores and not one.gpus]
         cores = sum(held)
         self.most_cores = max(self.most_cores, cores)
-        if not self.scheduler.flow.end:
+        if not self.scheduler.router.end:
             assert cores <= self.plan.cores or len(held) == 1
             assert not self.plan.serial or sum(not spec.local for spec in busy) <= 1
-        assert not self.graph.window or len(self.scheduler.flow.jobs) <= self.graph.window
-        for name, pool in self.scheduler.pools.items():
-            items = [item for lane in pool.inbox.lanes.values() for item in lane.items]
-            assert (len(items), sum(item.size for item in items)) == (pool.inbox.items, pool.inbox.bytes)
-            self.fullest[name] = max(self.fullest[name], len(items))
+        for name, stage in self.scheduler.stages.items():
+            self.fullest[name] = max(self.fullest[name], stage.queue.items)
 
     def calls_of(self, stage):
         return [call for _, call in self.calls if call.replica.stage == stage]
@@ -212,7 +210,7 @@ def costs(**each):
 
 
 def give(call, *values):
-    return m.Result([call.sim.parcel(value, call.replica.stage) for value in values])
+    return m.Result([call.sim.envelope(value, call.replica.stage) for value in values])
 
 
 def same(value, call):
@@ -222,7 +220,7 @@ def same(value, call):
 def split(call, whole, parts):
     join = call.sim.graph.join_of(call.replica.stage)
     keys = {join.name: join.key(whole)} if join.key else {}
-    return m.Result([call.sim.parcel(part, call.replica.stage) for part in parts], m.Parcel(whole, 1, keys))
+    return m.Result([call.sim.envelope(part, call.replica.stage) for part in parts], m.Envelope(whole, 1, keys))
 
 
 class Counting:

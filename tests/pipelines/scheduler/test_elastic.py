@@ -110,7 +110,7 @@ def test_a_resize_leaves_local_stages_alone_and_every_stage_one_replica():
 
 def test_what_a_late_replica_publishes_as_it_starts_does_not_replace_what_was_learnt():
     def learn(value, call):
-        call.event.published = [m.Published("w", m.Parcel("learnt"))]
+        call.event.published = [m.Published("w", m.Envelope("learnt"))]
         return same(value, call)
 
     pipeline = Pipeline("p").stage(learn, replicas=2).feedback("w", "learn", "learn")
@@ -120,7 +120,7 @@ def test_what_a_late_replica_publishes_as_it_starts_does_not_replace_what_was_le
 
     def with_first_value(now, event):
         if isinstance(event, m.Ready):
-            event.published = [m.Published("w", m.Parcel("initial"))]
+            event.published = [m.Published("w", m.Envelope("initial"))]
         handle(now, event)
 
     simulation.scheduler.handle = with_first_value

@@ -148,3 +148,21 @@ def test_a_call_that_waits_for_a_lost_node_is_not_hung():
     simulation = Simulation(pipeline, [0], nodes=1, seconds=lambda call: 30)
     simulation.at(2, lambda: simulation.resize(cpus=1))
     assert simulation.run().values() == [0]
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "message"),
+    [
+        (lambda scheduler: scheduler.stages["same"].queue.reserve(1, 0), "keeps room for calls in flight"),
+        (lambda scheduler: scheduler.stages["same"].replicas.starting.clear(), "starting, idle or busy"),
+        (lambda scheduler: scheduler.stages["same"].queue.remove(bool), "input 0 counts 1 live items, and has 0"),
+    ],
+)
+def test_validate_finds_a_planted_fault_and_prints_the_last_events(corrupt, message):
+    simulation = Simulation(Pipeline("p").stage(same), [1])
+    simulation.admit()
+    simulation.scheduler.decide(0)
+    simulation.scheduler.validate()
+    corrupt(simulation.scheduler)
+    with pytest.raises(AssertionError, match=f"(?s){message}.*Admitted 0.*Launch"):
+        simulation.scheduler.validate()

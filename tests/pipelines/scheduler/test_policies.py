@@ -6,7 +6,7 @@ import pytest
 
 from hybrid.pipelines import Pipeline, Queue
 from hybrid.pipelines.scheduler import messages as m
-from hybrid.pipelines.scheduler.offers import PATIENCE
+from hybrid.pipelines.scheduler.batching import PATIENCE
 from tests.pipelines.scheduler.simulation import Counting, Crash, Raise, Simulation, costs, give, same, split
 
 
@@ -173,7 +173,7 @@ def test_feedback_with_a_score_keeps_the_best_and_is_sent_once():
     def search(batch, call):
         if (score := next(scores, None)) is None:
             return m.Result(done=True)
-        call.event.published = [m.Published("best", m.Parcel(score), score)]
+        call.event.published = [m.Published("best", m.Envelope(score), score)]
         return m.Result()
 
     simulation = Simulation(Pipeline("p").source(search).feedback("best", "search", "search")).run()

@@ -131,9 +131,9 @@ def fates(simulation):
 
 
 def assert_books_are_closed(simulation):
-    for pool in simulation.scheduler.pools.values():
-        assert (pool.inbox.items, pool.inbox.promised_items, pool.inbox.promised_bytes) == (0, 0, 0)
-    assert not simulation.scheduler.flow.joins.running
+    for pool in simulation.scheduler.stages.values():
+        assert (pool.queue.items, pool.queue.reserved_items, pool.queue.reserved_bytes) == (0, 0, 0)
+    assert not simulation.scheduler.router.joins.running
 
 
 @seeded
@@ -259,7 +259,7 @@ def test_each_scope_of_a_race_ends_once_and_by_its_deadline(machine, at_once, gr
         if roll < 0.05:
             raise Raise
         if roll < 0.15:
-            return m.Result([m.Parcel(call.scope - 1)], stop=True)
+            return m.Result([m.Envelope(call.scope - 1)], stop=True)
         return m.Result(done=True) if roll < 0.25 else give(call, call.scope - 1)
 
     def refine(value, call):
@@ -267,7 +267,7 @@ def test_each_scope_of_a_race_ends_once_and_by_its_deadline(machine, at_once, gr
         return lane(None, call)
 
     def check(value, call):
-        return m.Result([m.Parcel(value)], stop=True) if call.sim.random.random() < 0.1 else m.Result()
+        return m.Result([m.Envelope(value)], stop=True) if call.sim.random.random() < 0.1 else m.Result()
 
     pipeline = Pipeline("race").scoped(time_limit=2, at_once=at_once)
     pipeline.source(lane, "solo", local=True, weight=None, optional=True, grace=grace)

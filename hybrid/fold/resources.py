@@ -1,0 +1,78 @@
+"""What each of fold's stages asks of the machine, as options for `Pipeline.stage`."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from hybrid.fold.alphafold.plan import Plan
+from hybrid.fold.config import FoldConfig
+from hybrid.fold.draft.buckets import MAX_STACK
+from hybrid.fold.draft.weights import REPOSITORIES
+from hybrid.fold.search import mmseqs
+from hybrid.fold.search.database import Shard
+from hybrid.pipelines import Carried, Machine, Queue
+
+GIB = 1 << 30
+# For HMMER, parsing a database costs about as much as one query. MMseqs2 builds an index, so it wants large batches.
+QUERIES_PER_READING = {"pyhmmer": 16, "mmseqs2": 256}
+# A batch is cut to the room in the next queue, and one query's hits or features can be many megabytes.
+DEEP = Queue(bytes=GIB)
+
+
+class SearchResources:
+    """On a cluster, small databases are sent with the stage, and the nodes must already have the rest."""
+
+    def __init__(self, program: str, shards: list[Shard], on_cluster: bool) -> None:
+        self.program, self.shards = program, shards
+        # One batch is searched while the one before it is folded.
+        self.window = 2 * max(QUERIES_PER_READING.values())
+        sizes = {shard.path: shard.path.stat().st_size for shard in shards}
+        paths = sorted(sizes, key=sizes.__getitem__)
+        totals = zip(paths, itertools.accumulate(map(sizes.__getitem__, paths)), strict=True)
+        self.carried = {path: Carried(path) for path, total in totals if on_cluster and total <= Carried.MOST_BYTES}
+        is_mmseqs = program == "mmseqs2"
+        self.options: dict[str, Any] = {
+            "memory": mmseqs.MEMORY if is_mmseqs else 0,
+            "needs": [*(path for path in paths if path not in self.carried), *["mmseqs"] * bool(shards and is_mmseqs)],
+            "batch": QUERIES_PER_READING[program],
+            "wait": 0.2,
+        }
+
+
+class DraftResources:
+    def __init__(self, config: FoldConfig, checkpoint: Path, on_gpu: bool) -> None:
+        self.config = config
+        # A worker on another node downloads a named ESM-2 size itself. A folder needs an absolute path there.
+        needs = [] if config.esm in REPOSITORIES else [checkpoint.absolute()]
+        self.esm = str(needs[0].parent) if needs else config.esm
+        # A GPU needs a stack (a batch) of proteins to be busy. CPU replicas balance best with one at a time.
+        stacks = config.kernels == "tuned" or (on_gpu and config.kernels == "auto")
+        on_card: dict[str, Any] = {"gpus": 0.5, "replicas": "auto", "batch": MAX_STACK if stacks else 1, "queue": DEEP}
+        # Loading holds the weights twice over. JAX and the longest protein's arrays take the rest.
+        self.contacts: dict[str, Any] = on_card | {"memory": 2 * checkpoint.stat().st_size + GIB, "needs": needs}
+        self.predict: dict[str, Any] = on_card | {"memory": GIB // 2}
+
+
+class AlphaFoldResources:
+    def __init__(self, config: FoldConfig, plan: Plan, search: SearchResources) -> None:
+        self.config, self.plan = config, plan
+        queue = Queue(bytes=max(GIB, 2 * plan.feature_bytes))
+        # The alignment is also held as text, and a complex's is briefly held as 32-bit integers.
+        self.featurize: dict[str, Any] = {"memory": GIB // 4 + 6 * plan.feature_bytes, "queue": queue}
+        self._reserved = search.options["memory"] + self.featurize["memory"]
+        self.predict: dict[str, Any] = {
+            "cpus": self._threads,
+            "replicas": self._replicas,
+            "memory": plan.parameter_bytes + 2 * GIB,
+            "needs": plan.parameter_files,
+            "batch": plan.batch,
+            "queue": queue,
+        }
+
+    def _replicas(self, machine: Machine) -> int:
+        """One for each GPU. On CPUs, replicas scale better than threads, until the work or the memory runs out."""
+        fitting = sum(max(node.memory - self._reserved, 0) // self.predict["memory"] for node in machine.nodes)
+        return int(max(1, min(self.plan.seed_runs, fitting, machine.gpus or machine.cpus)))
+
+    def _threads(self, machine: Machine) -> int:
+        return 1 if machine.gpus else max(1, machine.cpus // max(self._replicas(machine), len(machine.nodes)))

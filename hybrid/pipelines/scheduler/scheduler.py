@@ -1,0 +1,249 @@
+"""The state machine itself: events in, decisions out."""
+
+import math
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+from hybrid.pipelines.graph import Graph
+from hybrid.pipelines.scheduler.allocation import Allocation
+from hybrid.pipelines.scheduler.autoscaling import Autoscaler
+from hybrid.pipelines.scheduler.batching import ready_at
+from hybrid.pipelines.scheduler.dispatch import Dispatcher
+from hybrid.pipelines.scheduler.faults import FaultHandler
+from hybrid.pipelines.scheduler.invariants import violations
+from hybrid.pipelines.scheduler.messages import (
+    Admitted,
+    Call,
+    Decision,
+    Died,
+    Envelope,
+    Event,
+    Finish,
+    InputEnded,
+    Interrupt,
+    Lost,
+    Ready,
+    Resized,
+    Result,
+    Returned,
+    SetupFailed,
+    ShortOfMemory,
+    WorkerEvent,
+)
+from hybrid.pipelines.scheduler.routing import Router
+from hybrid.pipelines.scheduler.stages import InFlightCall, Replica, StageState
+from hybrid.pipelines.scheduler.state import Scope
+
+_SHORTAGE_SECONDS = 3.0
+_REMEMBERED = 100
+
+
+def _outline(message: Event | Decision) -> tuple[object, ...]:
+    """Without its payloads, which must be freed as soon as they are used."""
+    return type(message).__name__, getattr(message, "replica", None) or getattr(message, "index", "")
+
+
+class Scheduler:
+    """A driver calls `handle` for each event and then `decide`, and again at `wake_at` at the latest.
+
+    Times are seconds since the run began. `restored` names the stages that have a saved state.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        allocation: Allocation,
+        shared: Envelope | None = None,
+        time_limit: float | None = None,
+        restored: Collection[str] = (),
+    ) -> None:
+        self._decisions: list[Decision] = []
+        self.router = Router(graph, allocation, Scope(0, None, 0.0, time_limit, shared), self._decisions)
+        self.stages = self.router.stages
+        self._dispatcher = Dispatcher(self.router, self._decisions)
+        self._autoscaler = Autoscaler(self.router, self._decisions)
+        self._faults = FaultHandler(self.router, self._dispatcher, self._decisions)
+        # A run with nothing left to do starts no worker, and so no Ray.
+        self._has_work = self.router.root.flowing
+        self._finished = False
+        self._recent: deque[tuple[float, tuple[object, ...]]] = deque(maxlen=_REMEMBERED)
+        for name in restored:
+            self.stages[name].saved_state.saved()
+
+    def wants_input(self) -> bool:
+        return self.router.wants_input()
+
+    def summary(self) -> dict[str, dict[str, Any]]:
+        return {name: stage.summary(self.router.now) for name, stage in self.stages.items()}
+
+    def validate(self) -> None:
+        """Raise AssertionError if the state contradicts itself."""
+        if broken := list(violations(self.router)):
+            raise AssertionError("\n".join([*broken, self.recent_history()]))
+
+    def recent_history(self) -> str:
+        """The last events and decisions, for the report of a bug."""
+        lines = (f"{now:10.4f}  " + " ".join(map(str, outline)) for now, outline in self._recent)
+        return "\n".join(["The scheduler's last events and decisions:", *lines])
+
+    def handle(self, now: float, event: Event) -> None:
+        self._recent.append((now, _outline(event)))
+        self._pass_time(now)
+        match event:
+            case Admitted(index, envelope, loading_seconds, after_resumed):
+                self._has_work = True
+                self._faults.has_succeeded_before |= after_resumed
+                if self.router.graph.scoped and not self.router.scopes:
+                    self._dispatcher.reset_shares()
+                self.router.admit(index, envelope, self.router.now - loading_seconds)
+            case InputEnded():
+                self.router.input_ended = True
+            case Resized(allocation):
+                self.router.allocation = allocation
+                self._faults.suspect_node()
+                for stage in self.stages.values():
+                    stage.resize(allocation)
+            case ShortOfMemory():
+                self.router.short_of_memory_until = self.router.now + _SHORTAGE_SECONDS
+            case Interrupt():
+                self.router.finish("interrupted")
+            case _:
+                stage = self.stages[event.replica.stage]
+                replica = stage.replicas.all.get(event.replica.number)
+                # A replica that was killed may still be heard from.
+                if replica and replica.id == event.replica:
+                    self._hear(stage, replica, event)
+
+    def decide(self, now: float) -> list[Decision]:
+        self._pass_time(now)
+        self._faults.end_hung_calls()
+        self.router.check_ends()
+        if self.router.end:
+            self._wind_down(self.router.end)
+        else:
+            self._faults.end_calls_of_closed_scopes()
+            self._ready_queues()
+            self._dispatcher.dispatch()
+            if self._has_work:
+                self._autoscaler.adjust(local_only=now < self.router.graph.boot_after)
+        self._faults.watch_time_limits()
+        decisions = self._decisions.copy()
+        self._recent.extend((now, _outline(decision)) for decision in decisions)
+        self._decisions.clear()
+        return decisions
+
+    def wake_at(self) -> float:
+        router = self.router
+        if router.end:
+            return self._faults.next_check
+        times = [
+            router.root.deadline,
+            router.graph.boot_after,
+            router.short_of_memory_until,
+            *self._faults.wake_times(),
+        ]
+        times += self._autoscaler.wake_times()
+        times += [scope.deadline for scope in router.scopes.values()]
+        for stage in self.stages.values():
+            if stage.spec.wait:
+                times += [ready_at(router, stage, partition) for partition in stage.queue.partitions.values()]
+        return min((time for time in times if time > router.now), default=math.inf)
+
+    def _pass_time(self, now: float) -> None:
+        if now > self.router.now:
+            for stage in self.stages.values():
+                stage.pass_time(now - self.router.now)
+            self.router.now = now
+
+    def _ready_queues(self) -> None:
+        queues = [stage.queue for stage in self.stages.values()]
+        held = sum(queue.bytes + queue.reserved_bytes for queue in queues)
+        is_tight = self.router.is_short_of_memory or held > self.router.allocation.queue_bytes
+        for queue in queues:
+            queue.is_tight = is_tight
+            queue.wake(self.router.now)
+
+    def _hear(self, stage: StageState, replica: Replica, event: WorkerEvent) -> None:
+        now = self.router.now
+        match event:
+            case Ready():
+                self._faults.started(stage, replica)
+                stage.saved_state.request(now)
+                stage.costs.startup_seconds, replica.node = now - replica.since, event.node
+                stage.replicas.reindex(replica, now)
+                # What a late replica publishes in `setup` is older than the present value, unless it restored a state.
+                known = () if stage.spec.stateful else self.router.root.feedback
+                news = [update for update in event.published if update.name not in known or update.score is not None]
+                self.router.publish(self.router.root, news)
+            case SetupFailed():
+                self._faults.kill(stage, replica)
+                self._faults.give_up(stage, event.fault)
+            case Returned():
+                self._returned(stage, replica, event)
+            case Lost():
+                self._faults.lost(stage, replica)
+            case Died():
+                self._faults.suspect_node()
+                self._faults.died(stage, replica, event.fault)
+
+    def _returned(self, stage: StageState, replica: Replica, event: Returned) -> None:
+        call = self._faults.finish_call(stage, replica, event.seconds)
+        stage.replicas.reindex(replica, self.router.now)
+        if not call.save_only:
+            stage.stats.counts["calls"] += 1
+            if stage.spec.stateful:
+                stage.saved_state.worked()
+            if event.fault:
+                self._faults.retry(stage, replica, call, event.fault)
+            else:
+                self._succeeded(stage, replica, call, event)
+        if event.save_fault:
+            self.router.finish("failed")
+            self.router.end = Finish("failed", stage.name, event.save_fault)
+            stage.saved_state.abandon()
+        elif call.save and not event.fault:
+            stage.saved_state.saved()
+
+    def _succeeded(self, stage: StageState, replica: Replica, call: InFlightCall, event: Returned) -> None:
+        scope = call.scope
+        self.router.publish(scope, event.published)
+        if event.weight is not None:
+            scope.weights[stage.name] = event.weight
+        if event.results:
+            outputs = [envelope.size for result in event.results for envelope in result.outputs]
+            size = sum(item.size for item in call.items)
+            stage.costs.observe(len(event.results), event.seconds, size, len(outputs), sum(outputs), call.cold)
+        if stage.spec.source:
+            # A worker answers with no result at all when it knows that its scope or its source has ended.
+            result = event.results[0] if event.results else Result(done=True)
+            self.router.deliver_from_source(stage, replica.id.number, call, result)
+            return
+        for position, item in enumerate(call.items):
+            result = event.results[position] if event.results else Result()
+            stage.stats.counts["failed" if result.fault else "items" if event.results else "dropped"] += 1
+            self.router.release(item)
+            self.router.deliver(stage, item.origin, result)
+            self.router.settle(item.origin)
+
+    def _wind_down(self, end: Finish) -> None:
+        """Stop all work at once, except that a stage with state ends its call and saves."""
+        for stage in self.stages.values():
+            # After its own failure a stage's state may be half updated, and the last save is the better one.
+            must_save = stage.spec.stateful and not (end.ending == "failed" and end.stage == stage.name)
+            for replica in list(stage.replicas.all.values()):
+                # Inputs in flight are done again on resume, so a state without them is the right one to keep.
+                own = any(
+                    all(item.origin is self.router.root.origin for item in call.items) for call in replica.in_flight
+                )
+                if not must_save or not (own or stage.saved_state.is_behind):
+                    self._faults.kill(stage, replica)
+                elif not replica.in_flight:
+                    replica.in_flight.append(
+                        InFlightCall(self.router.root, [], self.router.now, save=True, save_only=True)
+                    )
+                    stage.replicas.reindex(replica, self.router.now)
+                    self._decisions.append(Call(replica.id, 0, None, save=True))
+        if not self._finished and not any(stage.replicas.all for stage in self.stages.values()):
+            self._finished = True
+            self._decisions.append(end)

@@ -1,0 +1,127 @@
+"""Loading a user's `FILE.py:NAME` or `module:NAME`, and getting the modules beside that file to the workers."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from hybrid.errors import UsageError
+from hybrid.pipelines.carried import on_this_node
+from hybrid.runs.source import files_of, find_module
+
+_files: dict[Path, Path] = {}
+"""Each file that has been loaded, with the folder that its imports start from."""
+
+
+def load(target: str) -> Any:
+    """The object that a user names on the command line. Later runs send its code to their workers.
+
+    Args:
+        target: `FILE.py:NAME`, or `module:NAME` for a module that is installed or lies in the working folder.
+
+    >>> load("math:tau")
+    6.283185307179586
+    """
+    file, colon, name = target.rpartition(":")
+    if not colon or not name.isidentifier():
+        raise UsageError(f"{target}: expected FILE.py:NAME or module:NAME")
+    module = _load_file(file) if file.endswith(".py") else _load_module(file)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise UsageError(f'{file} has no "{name}"; it defines {", ".join(own) or "nothing"}')
+    return getattr(module, name)
+
+
+def _add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        # Last, so that a neighbour called random.py does not replace the library's.
+        sys.path.append(str(folder))
+
+
+def _load_file(file: str) -> Any:
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"{file}: no such Python file")
+    _files[path] = path.parent
+    _add_to_path(path.parent)
+    return _import(path, file)
+
+
+def _load_module(name: str) -> Any:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name}: neither a Python file nor a module's name")
+    if path := files_of(name, Path.cwd()).get(name):
+        _files[path] = Path.cwd()
+        _add_to_path(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{name}: {error}") from None
+    except Exception as error:
+        raise located(error, str(find_module(name).get(name, name))) from error
+
+
+def _import(path: Path, shown: str) -> Any:
+    importlib.invalidate_caches()
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
+    is_importable = found is not None and found.origin == str(path)
+    name = path.stem if is_importable else "hybrid_user_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise located(error, shown) from error
+    if not is_importable:
+        cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def located(error: Exception, file: str) -> UsageError:
+    """An error from a user's code, as one line that names the last line of `file` that led to it."""
+    path = str(Path(file).expanduser().resolve())
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+    line = lines[-1] if lines else getattr(error, "lineno", 1)
+    cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    return UsageError(f"{file}, line {line}: {cause}")
+
+
+@dataclass(frozen=True)
+class ImportContext:
+    """What a worker needs so that imports and relative paths mean what they do in the driver."""
+
+    folder: str
+    path: list[str]
+    sources: dict[str, dict[str, bytes]]
+    """For each folder that `load` has used, its modules by relative path."""
+
+    @classmethod
+    def here(cls, with_sources: bool) -> "ImportContext":
+        """Sources are needed only by workers that may be on another machine."""
+        sources = {str(folder): _sources(folder) for folder in set(_files.values()) if with_sources and folder.is_dir()}
+        return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
+
+    def enter(self) -> None:
+        if Path(self.folder).is_dir():
+            os.chdir(self.folder)
+        copies = {folder: str(on_this_node(Path(folder), files)) for folder, files in self.sources.items()}
+        path = [copies.get(entry, entry) for entry in self.path]
+        # Ray adds folders of its own choosing at the front, where they could hide the driver's modules.
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    from hybrid.pipelines.worker.imports import needed_files
+
+    files = needed_files((file for file in _files if _files[file] == folder and file.is_file()), folder)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}

@@ -1,0 +1,130 @@
+"""A config with everything looked up and filled in, and what it asks of a machine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybrid.errors import UsageError
+from hybrid.pipelines import Machine
+from hybrid.rl.checkpoint import Checkpoint
+from hybrid.rl.config import RLConfig
+from hybrid.rl.settings import PPOSettings, Preset, SACSettings, Settings
+from hybrid.rl.tasks.catalogue import TaskSource
+from hybrid.rl.tasks.task import Shapes
+
+# With fewer, a collector spends more time in Python than in physics.
+_LEAST_ENVS_PER_COLLECTOR = 16
+# The rollout itself (1); packed, stored and normalised copies, each doubled by next observations (6); a minibatch (1).
+_COPIES_OF_A_ROLLOUT = 8
+# The buffer (or its copy from the device), the checkpoint, and the checkpoint's copies in transit to the driver.
+_COPIES_OF_REPLAY = 4
+_CHECKPOINT_SECONDS = 30.0
+# A checkpoint holds up the learner for a second or two per 400 MB, so at this rate they cost it 1 to 2%.
+_CHECKPOINT_BYTES_PER_SECOND = 4e6
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: RLConfig
+    preset: Preset
+    settings: Settings
+    collectors: int
+    task: TaskSource
+    shapes: Shapes
+    description: dict[str, Any]
+    earlier_updates: int = 0
+    earlier_seconds: float = 0.0
+    """This and `earlier_updates` are 0 unless the run is resumed."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    is_new_rate: bool = False
+    """The learning rate has been changed since the checkpoint."""
+    networks: Checkpoint | None = None
+    """The networks to begin from, given by --warm-start."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that must stay the same for a checkpoint to be loaded."""
+        settings, shapes = self.settings, self.shapes
+        network = ",".join(map(str, settings.hidden))
+        if isinstance(settings, PPOSettings):
+            network += f" {settings.activation}"
+        elif isinstance(settings, SACSettings):
+            critics = ",".join(map(str, settings.critic_hidden))
+            network += f" (critics {critics}, {settings.atoms} atoms, action range {settings.action_range:g})"
+        return {
+            "task": self.task.name,
+            "algorithm": self.config.algo,
+            "network": network,
+            "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}",
+            "actions": len(shapes.actions.low),
+        }
+
+    @property
+    def replay_bytes(self) -> int:
+        return self.settings.replay_bytes(self.shapes) if isinstance(self.settings, SACSettings) else 0
+
+    @property
+    def learner_memory(self) -> int:
+        settings, shapes = self.settings, self.shapes
+        rounds = settings.replay / self.config.learners if isinstance(settings, PPOSettings) else 1
+        floats = rounds * settings.envs * settings.horizon * (shapes.critic_obs_size + len(shapes.actions.low))
+        return int(4 * floats * _COPIES_OF_A_ROLLOUT) + _COPIES_OF_REPLAY * self.replay_bytes
+
+    @property
+    def learner_gpus(self) -> int:
+        """`--gpus N` sets a GPU aside even for a learner that is told not to use it."""
+        return int(self.config.device not in ("cpu", "mps") or bool(self.config.gpus))
+
+    @property
+    def checkpoint_seconds(self) -> float:
+        return self.config.checkpoint_every or max(
+            _CHECKPOINT_SECONDS, self.replay_bytes / _CHECKPOINT_BYTES_PER_SECOND
+        )
+
+
+def learner_threads(config: RLConfig, machine: Machine) -> int:
+    return max(1, min(8, machine.cpus // 4 // config.learners))
+
+
+def collecting_cores(config: RLConfig, machine: Machine) -> int:
+    if config.collectors:
+        return config.collectors
+    # An off-policy learner is never idle, so a collector that shared its core would slow it down.
+    taken = config.learners * learner_threads(config, machine) if config.algo in ("fastsac", "flashsac") else 0
+    return max(1, machine.cpus - taken)
+
+
+def count_collectors(config: RLConfig, settings: Settings, machine: Machine) -> int:
+    """A multiple of the number of learners, so that every round can be dealt evenly."""
+    wanted = min(collecting_cores(config, machine), settings.envs // _LEAST_ENVS_PER_COLLECTOR)
+    return config.collectors or max(1, wanted // config.learners) * config.learners
+
+
+def check_fit(experiment: Experiment, machine: Machine) -> None:
+    """Refuse, by the name of the flag to change, what would fail later on. A GPU's memory is checked by its learner."""
+    settings, learners = experiment.settings, experiment.config.learners
+    if experiment.learner_gpus and 0 < machine.gpus < learners:
+        raise UsageError(f"--learners {learners}: each needs a GPU, and there are {machine.gpus}")
+    if isinstance(settings, PPOSettings):
+        envs = (
+            settings.envs // experiment.collectors * experiment.collectors // learners
+            if learners > 1
+            else settings.envs
+        )
+        if settings.minibatches > envs * settings.horizon:
+            raise UsageError(
+                f"--minibatches {settings.minibatches}: more than the {envs} × {settings.horizon} samples "
+                "that --envs and --horizon give a learner"
+            )
+    if sum(node.memory // experiment.learner_memory for node in machine.nodes) < learners:
+        cause = f"--envs {settings.envs} and --horizon {settings.horizon}: the rollouts need"
+        if (
+            isinstance(settings, SACSettings)
+            and 2 * _COPIES_OF_REPLAY * experiment.replay_bytes > experiment.learner_memory
+        ):
+            size = f"{experiment.replay_bytes / 2**30:,.1f} GiB"
+            cause = f"--replay-size {settings.replay_size}: the buffer takes {size}, and with its checkpoints needs"
+        each = f" for each of {learners} learners" if learners > 1 else ""
+        largest = max((node.memory for node in machine.nodes), default=0)
+        raise UsageError(
+            f"{cause} {experiment.learner_memory / 2**30:,.1f} GiB of memory{each}, "
+            f"but the largest machine has {largest / 2**30:,.1f} GiB; choose less"
+        )

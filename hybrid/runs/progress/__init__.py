@@ -1,0 +1,1 @@
+"""The display of a live run, for a terminal, a log file or a notebook."""
