@@ -4,7 +4,7 @@ DEMO := runs/demo
 
 # Public instances, structures and robots: docs/benchmarks.md gives the layout.
 DATA ?= $(HYBRID_TEST_DATA)
-BENCHMARKS := engine elastic chaos plan sat rl fold draft
+BENCHMARKS := engine scale batch_jobs elastic chaos plan sat rl fold draft
 COLABFOLD := .venv/colabfold
 # The far end of the pins from constraints.txt. Current JAX needs Python 3.12.
 ENDS := .venv/ends
@@ -46,8 +46,11 @@ lint: .venv/dev.installed
 
 bench: data $(BENCHMARKS:%=bench-%)
 
-bench-engine bench-elastic bench-chaos: bench-%: .venv/bench.installed
+bench-engine bench-scale bench-elastic bench-chaos: bench-%: .venv/bench.installed
 	$(BIN)/python benchmarks/$*.py
+
+bench-batch_jobs: .venv/bench.installed
+	$(BIN)/python benchmarks/batch_jobs.py runs/bench-batch-jobs
 
 bench-plan: data .venv/bench.installed
 	$(BIN)/python benchmarks/plan.py --data "$(DATA)/fold"

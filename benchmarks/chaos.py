@@ -2,8 +2,9 @@
 
     python benchmarks/chaos.py [--kills 50] [--seed 0]
 
-Each round is one run of `tests/pipelines/workload.py`. A kill falls at a random moment after the run has made progress
-again. The last three kills of a round spare the driver, so that no restart can make up for what they lose.
+Each round is one run of `tests/pipelines/workload.py`, which ends in a stage with state and a Parquet sink. A kill
+falls at a random moment after the run has made progress again. The last three kills of a round spare the driver, so
+that no restart can make up for what they lose.
 """
 
 import argparse
@@ -57,7 +58,7 @@ class Chaos:
         kinds = self.random.sample(ROUND, len(ROUND))[:count]
         while "driver" in kinds[-3:]:
             kinds = self.random.sample(ROUND, len(ROUND))[:count]
-        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster) as run:
+        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally") as run:
             for kind in kinds:
                 run.wait_for_more(5)
                 time.sleep(self.random.random())
@@ -68,7 +69,7 @@ class Chaos:
         return Counter({"items": items, **Counter(kinds), **harm})
 
     def seconds_to_interrupt(self) -> float:
-        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster) as run:
+        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally") as run:
             run.wait_for_more(20)
             began = time.monotonic()
             run.process.send_signal(signal.SIGINT)

@@ -7,17 +7,19 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from hybrid.errors import HybridError
 
 PARTIAL_PREFIX = ".hybrid-partial-"
+_SYNCS_AT_ONCE = 16
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -29,13 +31,13 @@ def as_bytes(data: bytes | str) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 
-def write_atomically(path: Path, data: bytes | str | IO[bytes], like: Path | None = None) -> None:
+def write_atomically(path: Path, data: bytes | str | IO[bytes], like: Path | None = None, sync: bool = True) -> None:
     """An open file is copied a block at a time, since a proof may be larger than memory.
 
-    The new file has the mode of the one that it replaces, or of `like`.
+    The new file has the mode of the one that it replaces, or of `like`. Without `sync`, pass it to `sync_files` later.
     """
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}")
-    with _writing(path):
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{threading.get_native_id()}")
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -43,10 +45,35 @@ def write_atomically(path: Path, data: bytes | str | IO[bytes], like: Path | Non
                     shutil.copymode(like or path, partial)
                 shutil.copyfileobj(io.BytesIO(as_bytes(data)) if isinstance(data, bytes | str) else data, file)
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             partial.replace(path)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            raise
+
+
+def sync_files(paths: Iterable[Path]) -> None:
+    """Make files or folders durable. A file system serves many waiting requests with one write of its journal."""
+    if len(paths := list(paths)) > 1:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list(
+                pool.map(_sync_all, (paths[start::_SYNCS_AT_ONCE] for start in range(min(len(paths), _SYNCS_AT_ONCE))))
+            )
+    else:
+        _sync_all(paths)
+
+
+def _sync_all(paths: list[Path]) -> None:
+    for path in paths:
+        with writing(path), contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 class JsonLines:
@@ -55,7 +82,7 @@ class JsonLines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._waiting: list[bytes] = []
-        with _writing(path):
+        with writing(path):
             self._file = path.open("a+b", buffering=0)
             self._size = self._end_of_last_line()
             self._file.truncate(self._size)
@@ -75,8 +102,9 @@ class JsonLines:
 
     def flush(self, durably: bool = False) -> None:
         """Hand the lines to the system, where they survive this process. `durably` survives the machine too."""
-        data, self._waiting = b"".join(self._waiting), []
-        with _writing(self.path):
+        waiting, self._waiting = self._waiting, []
+        data = b"".join(waiting)
+        with writing(self.path):
             while data:
                 data = data[self._file.write(data) :]
             if durably:

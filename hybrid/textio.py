@@ -1,5 +1,6 @@
 """The one reader of text: any compression, byte order mark and line ending, whatever the file's name."""
 
+import codecs
 import functools
 import io
 import os
@@ -11,27 +12,33 @@ from hybrid.errors import UsageError
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 1 << 20
+UNDECODED = "\udcff"
+"""A character that no valid text has."""
+codecs.register_error("undecoded", lambda error: (UNDECODED, getattr(error, "end", 0)))
 
 
 def display_name(path: Path) -> str:
     return "standard input" if str(path) == STANDARD_INPUT else str(path)
 
 
-def read_blocks(path: Path, most_bytes: int | None = None) -> Iterator[str]:
-    """The text, with line feeds. A byte that is not UTF-8 becomes U+FFFD. A failed read raises `UsageError`."""
+def read_blocks(path: Path, most_bytes: int | None = None, exact: bool = False) -> Iterator[str]:
+    """The text, with line feeds. A byte that is not UTF-8 becomes U+FFFD. A failed read raises `UsageError`.
+
+    If it must be `exact`, such a byte becomes `UNDECODED`, and U+FEFF is kept.
+    """
     import webencodings
 
-    blocks, _ = webencodings.iter_decode(_unpacked(path, most_bytes), "utf-8")
+    blocks, _ = webencodings.iter_decode(_unpacked(path, most_bytes), "utf-8", "undecoded" if exact else "replace")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     # Joining files with `cat` leaves their byte order marks inside.
-    yield from (newlines.decode(block).replace("\ufeff", "") for block in blocks)
+    yield from (newlines.decode(block).replace("\ufeff", "\ufeff" * exact) for block in blocks)
     yield newlines.decode("", final=True)
 
 
-def read_lines(path: Path, longest: int) -> Iterator[str]:
+def read_lines(path: Path, longest: int, exact: bool = False) -> Iterator[str]:
     """Each with its line feed. A line is cut after `longest` characters, so that no file has to fit in memory."""
     start = ""
-    for block in read_blocks(path):
+    for block in read_blocks(path, exact=exact):
         first, *rest = block.split("\n")
         start = start if len(start) >= longest else start + first
         if rest:

@@ -72,6 +72,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, request):
     assert "failed" not in done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.long] * (".fold." in name)) for name in DOCTESTED]
 )

@@ -9,6 +9,8 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -63,7 +65,6 @@ def test_rl(execute):
     assert "<dt>Episodes</dt><dd>10</dd>" in evaluation
 
 
-@pytest.mark.long
 def test_fold(execute):
     (result, best), _ = execute("fold")
     assert result.count('class="structure"') == 2 * 3

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import inspect
-import json
 import typing
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from hybrid import registry
@@ -13,8 +13,8 @@ from hybrid.cli.flags import parse
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.pipelines import Command, Outcome, Pipeline, load, open_run
-from hybrid.pipelines.worker.usercode import located
-from hybrid.runs.codec import untagged
+from hybrid.pipelines.worker.usercode import load_file, located
+from hybrid.runs.codec import as_json
 from hybrid.runs.config import config_fields, with_run_flags
 
 
@@ -28,7 +28,8 @@ def main(argv: list[str]) -> int:
 
 
 def find_command(target: str) -> Command:
-    found = load(target) if ":" in target or target.endswith(".py") else registry.find_pipeline(target)
+    target = with_name(target)
+    found = load(target) if ":" in target else registry.find_pipeline(target)
     if found is None:
         raise UsageError(f'"{target}" is not a pipeline: {_choices()}')
     if isinstance(found, Command):
@@ -36,6 +37,29 @@ def find_command(target: str) -> Command:
     own_type = _config_type(found, target)
     run = functools.partial(_run_built, found, own_type, target)
     return Command(config=with_run_flags(own_type), run=run, description=inspect.getdoc(found))
+
+
+def with_name(target: str) -> str:
+    """`FILE.py` stands for its one pipeline."""
+    if not target.endswith(".py"):
+        return target
+    module = load_file(target)
+    names = [name for name, value in vars(module).items() if _is_pipeline(value, module) and not name.startswith("_")]
+    if len(names) == 1:
+        return f"{target}:{names[0]}"
+    if not names:
+        raise UsageError(f"{target} has no function that makes a Pipeline; name the one to run, as FILE.py:NAME")
+    raise UsageError(f"{target} has several pipelines; choose one: {', '.join(f'{target}:{name}' for name in names)}")
+
+
+def _is_pipeline(value: Any, module: ModuleType) -> bool:
+    if not (inspect.isfunction(value) and value.__globals__ is vars(module)):
+        return isinstance(value, Command)
+    try:
+        _config_type(value, "")
+    except (UsageError, NameError):
+        return False
+    return "Pipeline" in value.__code__.co_names or "Pipeline" in str(value.__annotations__.get("return"))
 
 
 def _choices() -> str:
@@ -80,11 +104,4 @@ def _show(outcome: Outcome) -> None:
         place = f'{outcome.name}, in stage "{outcome.stage}": ' if outcome.stage else ""
         say(f"error: {place}{outcome.error}")
     for value in outcome.values:
-        print(json.dumps(_with_text_keys(value), default=lambda part: _with_text_keys(untagged(part))), flush=True)
-
-
-def _with_text_keys(value: Any) -> Any:
-    """JSON takes no tuple as a key, and has no hook for keys."""
-    if isinstance(value, dict):
-        return {str(key): _with_text_keys(part) for key, part in value.items()}
-    return [_with_text_keys(part) for part in value] if isinstance(value, list | tuple) else value
+        print(as_json(value), flush=True)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Node:
     """The bytes of its object store."""
     id: str = ""
     name: str = ""
+    address: tuple[str, int] = ("", 0)
+    """Where its raylet listens."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Machine:
     @property
     def memory(self) -> int:
         return sum(node.memory for node in self.nodes)
+
+    def without(self, ids: Container[str]) -> "Machine":
+        nodes = tuple(node for node in self.nodes if node.id not in ids)
+        return self if nodes == self.nodes else Machine(max(1, min(self.cpus, sum(node.cpus for node in nodes))), nodes)
 
     def limited(self, cpus: int | None, gpus: int | None) -> "Machine":
         """The part of a cluster that `--cpus` and `--gpus` ask for."""

@@ -1,9 +1,12 @@
 """The nodes of the Ray that this process is connected to."""
 
+import errno
 import os
 import socket
 
 from hybrid.cluster.machine import Machine, Node
+
+_PROBE_SECONDS = 4.0
 
 
 def cluster_machine() -> Machine:
@@ -18,11 +21,21 @@ def cluster_machine() -> Machine:
             store=int(node["Resources"].get("object_store_memory", 0)),
             id=node["NodeID"],
             name=f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, {node['NodeID'][:8]})",
+            address=(node["NodeManagerAddress"], node["NodeManagerPort"]),
         )
         for node in sorted(ray.nodes(), key=lambda node: node["NodeID"])  # type: ignore[no-untyped-call]
         if node["Alive"]
     )
     return Machine(sum(node.cpus for node in nodes), nodes)
+
+
+def is_gone(node: Node) -> bool:
+    """Whether its raylet refuses a connection. Ray itself takes half a minute to be sure. Silence proves nothing."""
+    try:
+        socket.create_connection(node.address, timeout=_PROBE_SECONDS).close()
+    except OSError as error:
+        return error.errno in (errno.ECONNREFUSED, errno.ECONNRESET, errno.EHOSTUNREACH)
+    return False
 
 
 def free_address() -> tuple[str, int]:

@@ -159,6 +159,14 @@ def prefer_node(node: str) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
+def log_folder() -> str | None:
+    """In a worker: a folder on its node that goes when Ray's own logs do."""
+    from ray._private import worker
+
+    node = worker.global_worker.node if is_tested() else None
+    return str(node.get_logs_dir_path()) if node else None
+
+
 def token_header() -> dict[str, str]:
     from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
     from ray.exceptions import AuthenticationError

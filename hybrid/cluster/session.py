@@ -78,6 +78,8 @@ class Session:
         named_by, address = "--address" if address else "RAY_ADDRESS", address or os.environ.get("RAY_ADDRESS")
         self._by_address = address not in (None, "", "local")
         running, self.is_private = _is_running(), would_be_private(address)
+        self.is_callers = running and not self.is_private
+        """Ray was running before, and goes on afterwards."""
         if self.is_private:
             self.machine = _shared[0].machine.limited(cpus, gpus) if _shared else local_machine(cpus, gpus)
             return

@@ -17,9 +17,11 @@ def build(search: SearchResources, model: DraftResources | AlphaFoldResources | 
     """With no `model`, the run ends at the alignments."""
     pipeline = (
         # Each input's id already covers every setting that its result depends on.
-        Pipeline("fold", settings={}, window=search.window)
+        Pipeline("fold", settings={})
         .stage(Scatter(search.shards), cpus=0)
-        .stage(Search(search.program, search.carried), replicas="auto", key=Lookup.key, **search.options)
+        .stage(
+            Search(search.program, search.carried), replicas="auto", key=Lookup.key, cache="memory", **search.options
+        )
         .stage(Align(is_last=model is None), replicas="auto", join="scatter", queue=DEEP)
     )
     if isinstance(model, DraftResources):

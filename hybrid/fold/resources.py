@@ -24,8 +24,6 @@ class SearchResources:
 
     def __init__(self, program: str, shards: list[Shard], on_cluster: bool) -> None:
         self.program, self.shards = program, shards
-        # One batch is searched while the one before it is folded.
-        self.window = 2 * max(QUERIES_PER_READING.values())
         sizes = {shard.path: shard.path.stat().st_size for shard in shards}
         paths = sorted(sizes, key=sizes.__getitem__)
         totals = zip(paths, itertools.accumulate(map(sizes.__getitem__, paths)), strict=True)

@@ -9,7 +9,8 @@ from hybrid.pipelines.outcome import Input, Interrupted, Outcome, Run
 from hybrid.pipelines.pipeline import Pipeline
 from hybrid.pipelines.planning.api import plan
 from hybrid.pipelines.session import RunSession, open_run
-from hybrid.pipelines.stage import Artifacts, Context, Done, Failed, Joined, Many, Split, Stop
+from hybrid.pipelines.stage import Artifacts, Context, Done, Failed, Joined, Many, Row, Split, Stop
+from hybrid.pipelines.stream import Stream
 from hybrid.pipelines.worker.usercode import load
 from hybrid.runs.config import Positional, RunConfig, Secret, build_config
 from hybrid.runs.dependencies import content_id
@@ -34,6 +35,7 @@ __all__ = [
     "Pipeline",
     "Positional",
     "Queue",
+    "Row",
     "Run",
     "RunConfig",
     "RunFolder",
@@ -41,6 +43,7 @@ __all__ = [
     "Secret",
     "Split",
     "Stop",
+    "Stream",
     "UsageError",
     "build_config",
     "content_id",

@@ -1,23 +1,31 @@
 """A pipeline as data, and the rules that make it one that can always finish."""
 
 import functools
+import inspect
 import itertools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from hybrid.cluster.machine import Machine
 from hybrid.errors import UsageError
+from hybrid.pipelines.sink import Sink
 
 INPUT = "<input>"
 """Stands for the run's items in a stage's `after`."""
+CALLS_AT_ONCE = 32
+"""Of an `async` function in one replica, unless `batch` says otherwise."""
 
 
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def is_async(stage: Any) -> bool:
+    return inspect.iscoroutinefunction(stage) or inspect.iscoroutinefunction(type(stage).__call__)
 
 
 def is_count(value: object, least: int = 1) -> bool:
@@ -79,10 +87,24 @@ class StageSpec:
     gang: bool = False
     timeout: float | None = None
     needs: Sequence[Path | str] = ()
+    cache: bool | Literal["memory"] = False
+    per_item: bool = False
+    """It is called with one item at a time."""
+    reads_cache_of: str | None = None
+    """It stands in for that stage, for the items that the stage's cache holds."""
 
     @functools.cached_property
     def stateful(self) -> bool:
         return hasattr(self.stage, "save") and hasattr(self.stage, "restore")
+
+    @functools.cached_property
+    def closes(self) -> bool:
+        return callable(getattr(self.stage, "close", None)) and not isinstance(self.stage, type)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether a call may leave some of its work for later ones."""
+        return not (self.source or self.gang or self.stateful or self.closes)
 
     @property
     def follows_machine(self) -> bool:
@@ -93,7 +115,8 @@ class StageSpec:
         amounts = (self.gpus, self.memory, self.wait, self.weight or 0, self.grace or 0, self.save_every)
         rules = {
             "a name may hold only letters, digits, _ and -": re.fullmatch(r"[\w-]+", self.name),
-            "pass an instance, as in Stage(), not the class": not isinstance(self.stage, type),
+            "pass an instance, as in Stage(), not the class": not isinstance(self.stage, type)
+            or (self.per_item and "__call__" not in dir(self.stage)),
             "a stage must be callable": callable(self.stage),
             "cpus must be a whole number of threads": callable(self.cpus) or is_count(self.cpus, 0),
             'replicas must be at least 1, or "auto"': callable(self.replicas)
@@ -117,7 +140,12 @@ class StageSpec:
             and all(isinstance(need, Path | str) for need in self.needs),
             "a stage with state cannot be optional": not (self.stateful and self.optional),
             "a source cannot have a key or a join": not (self.source and (self.key or self.join)),
-            "it follows nothing: give `after`, or add it with source()": self.source or self.after,
+            "it follows nothing: give `after`, or add it with source()": self.source
+            or self.after
+            or self.reads_cache_of,
+            'cache must be True, False or "memory"': self.cache in (True, False, "memory"),
+            "a source, a join, a gang, or a stage with state or `close` cannot have a cache": not self.cache
+            or (self.can_stream and not self.join),
             "`after` names a stage twice": len(set(self.after)) == len(self.after),
         }
         for message, holds in rules.items():
@@ -143,6 +171,19 @@ class Graph:
     scope_limit: float | None = None
     window: int | None = None
     boot_after: float = 0
+    row_unit: str | None = None
+    """What the first stage cuts each input into, such as "row". One of those may fail alone."""
+    sink: Sink | None = None
+
+    def with_cache_readers(self, readers: Mapping[str, Any]) -> "Graph":
+        stages = []
+        for stage in self.stages:
+            stages.append(stage)
+            if stage.name in readers:
+                name, reader = f"{stage.name}-cache", readers[stage.name]
+                options: dict[str, Any] = {"cpus": 0, "weight": None, "per_item": True, "optional": stage.optional}
+                stages.append(StageSpec(name=name, stage=reader, after=(), reads_cache_of=stage.name, **options))
+        return replace(self, stages=tuple(stages))
 
     def with_timeout(self, seconds: float | None) -> "Graph":
         """`seconds` for each stage that has no limit of its own. A source in a scope is bound by the scope's."""
@@ -157,6 +198,17 @@ class Graph:
 
     def consumers(self, name: str) -> list[StageSpec]:
         return [stage for stage in self.stages if name in stage.after]
+
+    def upstream(self, name: str) -> frozenset[str]:
+        """All that can send items to a stage, however indirectly. It may hold `INPUT`."""
+        found = set(self[name].after)
+        for stage in reversed(self.stages):
+            found.update(stage.after if stage.name in found else ())
+        return frozenset(found)
+
+    def shares_parts(self, join: StageSpec) -> bool:
+        """Equal parts are computed once only if every stage on their way says that it would give equal results."""
+        return bool(between := self.between(join)) and all(stage.cache for stage in between)
 
     def join_of(self, splitter: str) -> StageSpec | None:
         return next((stage for stage in self.stages if stage.join == splitter), None)
@@ -191,6 +243,17 @@ class Graph:
         for stage in self.stages:
             if stage.join:
                 self._check_join(stage)
+        for stage in self.stages:
+            if stage.cache:
+                self._check_cache(stage)
+        require(
+            not (self.sink and any(stage.source for stage in self.stages)),
+            f'pipeline "{self.name}": rows are written for inputs, so write() cannot follow a source',
+        )
+        require(
+            not self.row_unit or (len(self.consumers(INPUT)) == 1 and not self.scoped),
+            f'pipeline "{self.name}" reads {self.row_unit}s, so only its reader can take the inputs, and in no race',
+        )
         require(len({link.name for link in self.feedback}) == len(self.feedback), "two feedbacks have the same name")
         for feedback in self.feedback:
             for name in (*feedback.publishers, *feedback.readers):
@@ -211,6 +274,15 @@ class Graph:
                 f'stage "{stage.name}" handles the parts of a join, so it cannot drop, be optional or be a source',
             )
         require(not any(stage.join for stage in between), f'stage "{join.name}": joins cannot be nested')
+
+    def _check_cache(self, stage: StageSpec) -> None:
+        has_feedback = any(stage.name in (*link.publishers, *link.readers) for link in self.feedback)
+        require(not (has_feedback or self.scoped), f'stage "{stage.name}": feedback and races rule out a cache')
+        joins = (join for join in self.stages if join.join and stage in self.between(join))
+        require(
+            stage.cache is True or any(map(self.shares_parts, joins)),
+            f'stage "{stage.name}": cache="memory" is for the parts of a join, if all their stages have a cache',
+        )
 
     def _check_lag(self, feedback: FeedbackSpec) -> None:
         place = f'feedback "{feedback.name}"'

@@ -1,18 +1,32 @@
 """Wiring stages into a pipeline, and running it."""
 
 import dataclasses
+import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from hybrid.cluster.machine import Machine
 from hybrid.errors import UsageError
-from hybrid.pipelines.graph import INPUT, FeedbackSpec, Graph, Queue, StageSpec, is_count, require
+from hybrid.pipelines.graph import (
+    CALLS_AT_ONCE,
+    INPUT,
+    FeedbackSpec,
+    Graph,
+    Queue,
+    StageSpec,
+    is_async,
+    is_count,
+    require,
+)
 from hybrid.pipelines.outcome import Outcome, Run
-from hybrid.runs.config import RunConfig, unknown_setting, with_options
-from hybrid.runs.folder import RunFolder
+from hybrid.pipelines.sink import Format, Reader, Sink
+from hybrid.pipelines.stream import Stream
+from hybrid.runs.config import RunConfig, run_config, unknown_setting, with_options
+from hybrid.runs.folder import RunFolder, check_artifact_name
 from hybrid.runs.metrics.history import Description
 
 
@@ -37,6 +51,7 @@ class StageOptions(TypedDict, total=False):
     gang: bool
     timeout: float | None
     needs: Sequence[Path | str]
+    cache: bool | Literal["memory"]
 
 
 class Pipeline:
@@ -46,7 +61,7 @@ class Pipeline:
         name: Marks its run folders.
         settings: All that the results depend on besides the inputs. A resumed run starts again only if this changes.
             By default it watches the stages' attributes and code, the files that they name, the seed and `shared`.
-        window: The most inputs in progress at once. With a join, 256 by default.
+        window: The most inputs in progress at once. By default, as many as the queues and the machine's memory hold.
         boot_after: Seconds for which `local` stages have the machine to themselves, before Ray starts.
 
     >>> Pipeline("twice").stage(lambda batch: [2 * x for x in batch]).run([1, 2], executor="inline").results
@@ -55,12 +70,12 @@ class Pipeline:
 
     def __init__(self, name: str, *, settings: Any = None, window: int | None = None, boot_after: float = 0) -> None:
         require(window is None or is_count(window), f"window must be at least 1, not {window}")
-        self._graph = Graph(name=name, window=window, boot_after=boot_after)
+        self.graph = Graph(name=name, window=window, boot_after=boot_after)
         self._settings, self._description = settings, Description()
 
     @property
     def name(self) -> str:
-        return self._graph.name
+        return self.graph.name
 
     def stage(
         self,
@@ -74,10 +89,12 @@ class Pipeline:
 
         Args:
             stage: A function or object that is called with a list of items, and returns one result for each. It is
-                copied to each replica. An object may have `setup(context)`, and for state `save()` and
+                copied to each replica. An object may have `setup(context)`, `close()`, and for state `save()` and
                 `restore(state)`.
             name: By default its class's or function's, in snake case.
             after: The stage or stages whose items it takes. By default the one added before it, or else `INPUT`.
+            cache: Equal items give equal results, so keep each in the run folder, and compute equal parts of a join
+                once; False. `"memory"` does only the second.
 
         Resources:
             cpus: Threads for each replica; 1. With 0 it never waits for a core. May be a function of the `Machine`.
@@ -89,7 +106,7 @@ class Pipeline:
             weight: Its share of the cores when stages compete for them; 1. With None it never waits for a core.
 
         Batches:
-            batch: The most items in a call. `"auto"`, the default, grows a batch until a call lasts 50 ms.
+            batch: The most items in a call. `"auto"`, the default, grows a batch while that raises throughput.
             wait: Seconds for which a batch that is not full may wait for more; 0.
             key: A function of an item. A batch has one key, and prefers a replica that has seen it.
             queue: Its input `Queue`.
@@ -111,9 +128,73 @@ class Pipeline:
         >>> Pipeline("words").stage(lengths, replicas="auto", batch=64).run(["a", "bc"], executor="inline").results
         [1, 2]
         """
-        if after is None:
-            after = self._graph.stages[-1].name if self._graph.stages else INPUT
-        return self._add(stage, name, after, False, options)
+        return self._add(stage, name, after, options)
+
+    def map(
+        self,
+        function: Any,
+        name: str | None = None,
+        *,
+        after: str | Sequence[str] | None = None,
+        **options: Unpack[StageOptions],
+    ) -> Self:
+        """Add a stage that is called with one item at a time. An item that raises is tried again alone.
+
+        Args:
+            function: Returns one result, or yields any number. It may be an object, as for `stage`. If it is `async`,
+                each replica awaits `batch` items at once: 32 by default.
+            name, after, options: As for `stage`.
+
+        >>> def letters(word):
+        ...     yield from word
+        >>> Pipeline("spell").map(letters).map(str.upper).run(["ab"], executor="inline").results
+        ['A', 'B']
+        """
+        if is_async(function):
+            options.setdefault("batch", CALLS_AT_ONCE)
+        return self._add(function, name, after, options, per_item=True)
+
+    def read(self, reader: Reader, name: str = "read", **options: Unpack[StageOptions]) -> Self:
+        """Add a first stage that reads each input as a file of rows. From then on, a bad row fails alone.
+
+        Args:
+            reader: A format from `hybrid.data`.
+            name, options: As for `stage`. By default it has a replica for each core, as the work needs them.
+
+        >>> from hybrid.data import Csv, files
+        >>> _ = Path("pets.csv").write_text("name,legs\\nRex,4\\n")
+        >>> Pipeline("pets").read(Csv()).run(files("pets.csv"), executor="inline").results
+        [{'name': 'Rex', 'legs': '4'}]
+        """
+        require(hasattr(reader, "unit"), "read() takes a format, such as hybrid.data.Parquet()")
+        require(not self.graph.stages, f'pipeline "{self.name}": read() must come before its other stages')
+        self.graph = dataclasses.replace(self.graph, row_unit=reader.unit)
+        options.setdefault("replicas", "auto")
+        return self.map(reader, name, **options)
+
+    def write(self, format: Format, folder: str = "rows") -> Self:
+        """Write the results as rows of a dataset in the run folder, each exactly once. The `Run` then has none.
+
+        Args:
+            format: `Parquet()` or `Jsonl()`, from `hybrid.data`.
+            folder: The dataset's place in the run folder.
+
+        >>> from hybrid.data import Jsonl
+        >>> pipeline = Pipeline("squares").map(lambda x: {"square": x * x}).write(Jsonl())
+        >>> run = pipeline.run([3], out="runs/squares", executor="inline", quiet=True)
+        >>> [file.read_text() for file in run.folder.glob("rows/*")]
+        ['{"square": 9}\\n']
+        """
+        require(hasattr(format, "encoder"), "write() takes Parquet() or Jsonl(), from hybrid.data")
+        require(not self.graph.sink, f'pipeline "{self.name}" already writes a dataset')
+        try:
+            check_artifact_name(folder)
+        except ValueError:
+            raise UsageError(
+                f"write(): {folder!r} must be a subfolder of the run folder; choose that with out"
+            ) from None
+        self.graph = dataclasses.replace(self.graph, sink=Sink(format, str(PurePosixPath(folder))))
+        return self
 
     def source(
         self, stage: Any, name: str | None = None, *, after: str | Sequence[str] = (), **options: Unpack[StageOptions]
@@ -135,16 +216,23 @@ class Pipeline:
         >>> Pipeline("countdown").source(Countdown()).run(executor="inline").results
         [2, 1]
         """
-        return self._add(stage, name, after, True, options)
+        return self._add(stage, name, after, options, source=True)
 
     def _add(
-        self, stage: Any, name: str | None, after: str | Sequence[str], source: bool, options: StageOptions
+        self, stage: Any, name: str | None, after: str | Sequence[str] | None, options: StageOptions, **kind: Any
     ) -> Self:
-        name = name or _default_name(stage)
+        require(not self.graph.sink, f'pipeline "{self.name}": write() must come after its stages')
+        if after is None:
+            after = self.graph.stages[-1].name if self.graph.stages else INPUT
+        if not name:
+            name, taken = _default_name(stage), {spec.name for spec in self.graph.stages}
+            # Several lambdas in a row are usual with `map`.
+            names = (f"lambda_{count}" for count in itertools.count(2))
+            name = next(other for other in names if other not in taken) if name == "lambda" and name in taken else name
         for option in options.keys() - StageOptions.__annotations__.keys():
             raise UsageError(f'stage "{name}": {unknown_setting(option, StageOptions.__annotations__)}')
-        spec = StageSpec(name=name, stage=stage, after=_names(after), source=source, **options)
-        self._graph = dataclasses.replace(self._graph, stages=(*self._graph.stages, spec))
+        spec = StageSpec(name=name, stage=stage, after=_names(after), **kind, **options)
+        self.graph = dataclasses.replace(self.graph, stages=(*self.graph.stages, spec))
         return self
 
     def feedback(
@@ -173,7 +261,7 @@ class Pipeline:
         [3.0]
         """
         spec = FeedbackSpec(name, _names(publishers), _names(readers), lag)
-        self._graph = dataclasses.replace(self._graph, feedback=(*self._graph.feedback, spec))
+        self.graph = dataclasses.replace(self.graph, feedback=(*self.graph.feedback, spec))
         return self
 
     def scoped(self, time_limit: float | None = None, at_once: int = 1) -> Self:
@@ -193,7 +281,7 @@ class Pipeline:
         [2.0, 3.0]
         """
         require(is_count(at_once), f"at_once must be at least 1, not {at_once}")
-        self._graph = dataclasses.replace(self._graph, scoped=True, scope_limit=time_limit, window=at_once)
+        self.graph = dataclasses.replace(self.graph, scoped=True, scope_limit=time_limit, window=at_once)
         return self
 
     def describe(self, **facts: Any) -> Self:
@@ -236,7 +324,8 @@ class Pipeline:
             time_limit: Seconds after which the run ends, and unfinished inputs get the status `timeout`.
             on_result: Is given each `Outcome` as soon as it is known. The `Run` then keeps only the failures.
             options: Override the fields of `config`: `out`, `seed`, `cpus`, `gpus`, `address`, `executor`,
-                `item_timeout`, `quiet`, `force` and `dry_run`. `out` may be an open `RunFolder`.
+                `item_timeout`, `quiet`, `force`, `dry_run`, `limit` and `max_failures`. `out` may be an open
+                `RunFolder`.
 
         Raises:
             HybridError: The run cannot go on. An input that fails raises nothing.
@@ -249,20 +338,67 @@ class Pipeline:
         >>> [outcome.resumed for outcome in run.outcomes]
         [True, True, False]
         """
-        # A worker imports this module too, and has no use for the driver.
-        from hybrid.pipelines.driver.start import start
+        return self._prepare(items, config, shared, time_limit, on_result, options)(None)
 
-        graph = self._graph
+    def stream(
+        self,
+        items: Iterable[Any] = (),
+        config: Any = None,
+        *,
+        ordered: bool = False,
+        shared: Any = None,
+        time_limit: float | None = None,
+        **options: Any,
+    ) -> Stream:
+        """The results as they come, for a loop. The run waits for a slow reader, and stops when the loop is left.
+
+        Args:
+            ordered: Give them in the order of the inputs. Each input's own results are always in order.
+            items, config, shared, time_limit, options: As for `run`. `items` is read in another thread.
+
+        >>> import itertools
+        >>> for square in Pipeline("squares").map(lambda x: x * x).stream(itertools.count(), executor="inline"):
+        ...     if square > 50:
+        ...         break
+        >>> square
+        64
+        """
+        require(not self.graph.sink, f'pipeline "{self.name}" writes its results, so it has none to stream: use run()')
+        return Stream(self._prepare(items, config, shared, time_limit, None, options), ordered)
+
+    def _prepare(
+        self,
+        items: Iterable[Any],
+        config: Any,
+        shared: Any,
+        time_limit: float | None,
+        on_result: Callable[[Outcome], object] | None,
+        options: dict[str, Any],
+    ) -> Callable[[Any], Run]:
+        # A worker imports this module too, and has no use for the driver.
+        from hybrid.pipelines.driver.start import Request, start
+
+        graph = self.graph
         graph.check()
         require(not isinstance(items, str | bytes | os.PathLike), f"items must be a collection: pass [{items!r:.80}]")
         if not graph.takes_input:
             require(not list(zip(items, [0], strict=False)), f'pipeline "{self.name}" has only sources: give no items')
         folder = options.pop("out") if isinstance(options.get("out"), RunFolder) else None
-        description = self._description
-        if graph.takes_input and isinstance(items, Sized):
-            description = dataclasses.replace(description, total=len(items))
         config = with_options(config or RunConfig(), options)
-        return start(graph, self._settings, description, config, folder, items, shared, time_limit, on_result)
+        total = len(items) if graph.takes_input and isinstance(items, Sized) else self._description.total
+        limit = run_config(config).limit
+        request = Request(
+            graph=graph,
+            settings=self._settings,
+            description=dataclasses.replace(self._description, total=min(total, limit) if total and limit else total),
+            config=config,
+            folder=folder,
+            items=items,
+            shared=shared,
+            time_limit=time_limit,
+            on_result=on_result,
+        )
+        return functools.partial(start, request)
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -11,13 +11,21 @@ Part = TypeVar("Part")
 
 @dataclass(frozen=True)
 class Many:
-    """A result that is several items, each of which goes on alone.
+    """A result that is several items, each of which goes on alone. A generator is read only as there is room.
 
     >>> def words(lines):
     ...     return [Many(line.split()) for line in lines]
     """
 
     values: Iterable[Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of `Many` values, with its number in the file that it was read from. Numbers must not go down."""
+
+    number: int
+    value: Any
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ Positional = Annotated[T, "positional"]
 Secret = Annotated[T, "secret"]
 """Marks a field that is never written down. The variable HYBRID_NAME may give it."""
 
-ONE_RUN = ("force", "dry_run")
+ONE_RUN = ("force", "dry_run", "limit", "max_failures")
 """These say what to do this once, so `config.yaml` does not keep them."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
@@ -59,12 +59,16 @@ class RunConfig:
     """Do every input again, whatever the run folder holds."""
     dry_run: bool = False
     """Say which inputs would be done and why, and write nothing."""
+    limit: int | None = None
+    """Take only the first so many inputs, to try a pipeline out."""
+    max_failures: int | None = None
+    """Stop once more inputs or rows than this have failed."""
 
     def __post_init__(self) -> None:
-        for name, least in (("cpus", 1), ("gpus", 0), ("seed", 0)):
+        for name, least in (("cpus", 1), ("gpus", 0), ("seed", 0), ("limit", 1), ("max_failures", 0)):
             value = getattr(self, name)
             if value is not None and value < least:
-                raise UsageError(f"--{name} {value}: must be at least {least}")
+                raise UsageError(f"--{name.replace('_', '-')} {value}: must be at least {least}")
         if self.seed >= 2**32:
             raise UsageError(f"--seed {self.seed}: must be below 2^32")
         if self.item_timeout is not None and self.item_timeout <= 0:

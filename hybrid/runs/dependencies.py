@@ -5,6 +5,7 @@ notebook redoes nothing. The user's other modules count whole, with whatever the
 """
 
 import dis
+import functools
 import inspect
 import sys
 import types
@@ -15,7 +16,7 @@ from typing import Any
 
 from hybrid.runs import source
 from hybrid.runs.fingerprint import Definition, Digest, bound_values, value_id
-from hybrid.runs.watched import may_be_path
+from hybrid.runs.watched import Watcher, may_be_path
 
 # Where dataclasses, pydantic and attrs keep the fields' types and defaults.
 _FIELD_TABLES = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__")
@@ -141,6 +142,27 @@ class Dependencies:
         elif isinstance(used, types.FunctionType):
             _read_function(node, used)
         return node
+
+
+class ItemIds:
+    """Gives an item a digest that covers its data, the user's code for it and the files that it names.
+
+    It can be sent to a worker. `stages` are as for `Dependencies`.
+    """
+
+    def __init__(self, stages: Iterable[Any]) -> None:
+        self._own_modules = Dependencies(stages).own_modules
+
+    @functools.cached_property
+    def _tools(self) -> tuple[Dependencies, Watcher]:
+        dependencies = Dependencies([])
+        dependencies.own_modules = self._own_modules
+        return dependencies, Watcher(None)
+
+    def __call__(self, value: Any) -> str:
+        dependencies, watcher = self._tools
+        reached = dependencies.of(value)
+        return value_id([reached.digest, reached.code, sorted(watcher.snapshot(reached.names).items())])
 
 
 def _read_function(node: _Node, function: types.FunctionType) -> None:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from hybrid.runs import columnar
 from hybrid.runs.config import common_fields
 from hybrid.runs.watched import file_marks
 
@@ -138,6 +139,8 @@ class Digest:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return "record", [kind, _fields(value)]
         self.is_plain = False
+        if columnar.is_arrow(value):
+            return "table", [kind.__name__, columnar.arrow_bytes(value).to_pybytes()]
         if isinstance(value, Definition):
             return "definition", self.definition(value)
         if isinstance(value, types.CodeType):

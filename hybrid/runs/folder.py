@@ -51,13 +51,13 @@ def check_artifact_name(name: str) -> None:
         raise ValueError(f"the artifact {name!r} has a name of more than 255 bytes")
 
 
-def _state_path(folder: Path, stage: str) -> Path:
-    return folder / "state" / f"{stage}.bin"
+def state_name(stage: str) -> str:
+    return f"state/{stage}.bin"
 
 
 def saved_state(folder: Path, stage: str) -> bytes | None:
     """What a stage last saved in a run folder. The run may be live."""
-    path = _state_path(folder, stage)
+    path = folder / state_name(stage)
     return path.read_bytes() if path.is_file() else None
 
 
@@ -151,9 +151,6 @@ class RunFolder:
     def write_own(self, name: str, data: bytes | str) -> Path:
         write_atomically(inside(self.path, name), data)
         return self.path / name
-
-    def save_state(self, stage: str, state: bytes) -> None:
-        write_atomically(_state_path(self.path, stage), state)
 
     def set_states_aside(self) -> None:
         for file in sorted(self.path.glob("state/*.bin")):

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,8 +18,8 @@ LEDGER = "ledger.jsonl"
 class Entry:
     id: str
     status: str
-    values: list[Any]
-    """The results, as `codec.encode` gives them."""
+    values: list[Any] | None = None
+    """The results, as `codec.encode` gives them, unless they are in the file `results`."""
     files: dict[str, str] = field(default_factory=dict)
     """Each artifact's path in the run folder, and its SHA-256."""
     stage: str | None = None
@@ -27,6 +29,17 @@ class Entry:
     """A digest of the code and the files that the input reaches, where its id does not cover them."""
     named: str | None = None
     """A digest of a file's name, by which an input that has changed can be told from a new one."""
+    results: str | None = None
+    rows: list[list[Any]] | None = None
+    """For each of a sink's files that has rows of it: the file, its first row there, their count, and the file's."""
+    is_counted: bool | None = None
+    """A saved state includes it, even if it failed with `error`."""
+    error: str | None = None
+    bad_rows: list[list[str]] | None = None
+    """The place, the stage and the message of each."""
+
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 _FIELDS = {field.name for field in dataclasses.fields(Entry)}
@@ -38,10 +51,13 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # Only positions are kept, so memory does not follow the size of the results.
-        self._places: dict[str, int] = {}
-        self._replaced: dict[str, list[int]] = {}
+        self._places: dict[int, int] = {}
+        self._replaced: dict[int, list[int]] = {}
         """Where an id's earlier entries are."""
         self.names: set[str] = set()
+        self.counted_names: set[str] = set()
+        # Many inputs share a shard.
+        self._shard_digest = functools.cache(self._digest)
         self._reader: BinaryIO | None = None
         self._writer: JsonLines | None = None
         place = 0
@@ -49,32 +65,37 @@ class Ledger:
             self._reader = (folder / LEDGER).open("rb")
         for line in self._reader or ():
             if entry := _parse(line):
-                if entry.id in self._places:
-                    self._replaced.setdefault(entry.id, []).append(self._places[entry.id])
-                self._places[entry.id] = place
+                if (key := hash(entry.id)) in self._places:
+                    self._replaced.setdefault(key, []).append(self._places[key])
+                self._places[key] = place
                 self.names.update([entry.named] if entry.named else ())
+                self.counted_names.update([entry.named] if entry.named and entry.is_counted else ())
             place += len(line)
 
     def find(self, input_id: str, back: int = 0) -> Entry | None:
         """The latest entry, or the one that is `back` entries before it."""
-        if not self._reader or input_id not in self._places or back > len(self._replaced.get(input_id, ())):
+        key = hash(input_id)
+        if not self._reader or key not in self._places or back > len(self._replaced.get(key, ())):
             return None
-        self._reader.seek(self._replaced[input_id][-back] if back else self._places[input_id])
-        return _parse(self._reader.readline())
+        self._reader.seek(self._replaced[key][-back] if back else self._places[key])
+        entry = _parse(self._reader.readline())
+        return entry if entry and entry.id == input_id else None
 
     def changed_artifact(self, entry: Entry) -> str | None:
         """One of its files that is no longer as the run left it."""
-        for name, digest in entry.files.items():
-            if not (self._folder / name).is_file() or file_digest(self._folder / name) != digest:
-                return name
-        return None
+        shards = {span[0] for span in entry.rows or ()}
+        digests = ((name, self._shard_digest(name) if name in shards else self._digest(name)) for name in entry.files)
+        return next((name for name, digest in digests if digest != entry.files[name]), None)
+
+    def _digest(self, name: str) -> str | None:
+        return file_digest(self._folder / name) if (self._folder / name).is_file() else None
 
     def open_for_adding(self) -> None:
         self._writer = JsonLines(self._folder / LEDGER)
 
     def add(self, entry: Entry) -> None:
         assert self._writer
-        self._writer.append({name: value for name, value in vars(entry).items() if value is not None})
+        self._writer.append(entry.record())
 
     def flush(self, durably: bool) -> None:
         if self._writer:
@@ -86,10 +107,16 @@ class Ledger:
                 file.close()
 
 
+def read_entries(folder: Path) -> Iterator[Entry]:
+    with (folder / LEDGER).open("rb") as file:
+        yield from filter(None, map(_parse, file))
+
+
 def _parse(line: bytes) -> Entry | None:
     """A line that is damaged or cut short only means that its input is done again."""
     try:
         record = json.loads(line) if line.endswith(b"\n") else {}
-        return Entry(**{name: value for name, value in record.items() if name in _FIELDS})
+        entry = Entry(**{name: value for name, value in record.items() if name in _FIELDS})
+        return entry if isinstance(entry.id, str) and (entry.values is not None or entry.results) else None
     except (ValueError, TypeError, AttributeError):
         return None

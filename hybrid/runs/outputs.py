@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +13,12 @@ from typing import IO
 
 from hybrid.console import say
 from hybrid.errors import UsageError
-from hybrid.files import JsonLines, as_bytes, file_digest, write_atomically
+from hybrid.files import JsonLines, as_bytes, file_digest, sync_files, write_atomically
 
-RECORD, KEPT = "written.jsonl", "kept"
+RECORD, KEPT, INTERNAL = "written.jsonl", "kept", ".hybrid"
 OWN_NAMES = {
     *("run.json", ".lock", RECORD, "manifest.json", "config.yaml", "events.jsonl", "ledger.jsonl", "summary.json"),
-    *("report.html", "state"),
+    *("report.html", "state", INTERNAL),
 }
 
 
@@ -35,9 +36,26 @@ class Outputs:
         self._folder, self._inputs = folder, {path.resolve() for path in inputs}
         self._prefix = f"{folder.resolve()}{os.sep}"
         self._record: JsonLines | None = None
+        # The writer's thread and the caller's both write.
+        self._lock = threading.RLock()
+        self._unsynced: list[Path] | None = None
         self.kept_folders = [f"{KEPT}/"]
         # In a new folder nothing can be stale, so no names are held.
         self._claimed: set[str] | None = set() if (folder / "events.jsonl").exists() else None
+
+    @contextlib.contextmanager
+    def syncing_in_groups(self) -> Iterator[None]:
+        """Inside this, `write` waits for no disk. Whoever calls `take_unsynced` makes its files durable."""
+        self._unsynced = []
+        try:
+            yield
+        finally:
+            paths, self._unsynced = self.take_unsynced(), None
+            sync_files(paths)
+
+    def take_unsynced(self) -> list[Path]:
+        paths = self._unsynced or []
+        return [paths.pop() for _ in range(len(paths))]
 
     def protect(self, files: Iterable[str | Path]) -> None:
         """More inputs, which only the run comes to know of."""
@@ -65,18 +83,21 @@ class Outputs:
         self.claim([name])
         if present and path.resolve() in self._inputs:
             return
-        if present and present != digest:
-            self._keep_if_edited(name, present)
-        if not present or (name, digest) not in self._known:
-            self._note(name, digest, per_input)
+        with self._lock:
+            if present and present != digest:
+                self._keep_if_edited(name, present)
+            if not present or (name, digest) not in self._known:
+                self._note(name, digest, per_input)
         if present != digest:
-            write_atomically(path, data)
+            write_atomically(path, data, sync=(unsynced := self._unsynced) is None)
+            if unsynced is not None:
+                unsynced.append(path)
 
     def write_artifact(self, name: str, data: bytes) -> None:
         """A stage's result is never dropped. If an input is in its place, it goes to `kept/`."""
         path = self._folder / name
         if self._inputs and path.resolve() in self._inputs and path.is_file() and path.read_bytes() != data:
-            write_atomically(place := self._free_place(name), data)
+            write_atomically(place := self.free_place(name), data)
             say(f"warning: {path} is an input of this run, so the new file of that name is {place}")
         self.write(name, data)
 
@@ -88,7 +109,8 @@ class Outputs:
 
     def remove(self, name: str) -> None:
         if (path := inside(self._folder, name)).is_file() and path.resolve() not in self._inputs:
-            self._keep_if_edited(name, file_digest(path))
+            with self._lock:
+                self._keep_if_edited(name, file_digest(path))
             path.unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -111,12 +133,12 @@ class Outputs:
     def _keep_if_edited(self, name: str, digest: str) -> None:
         if (name, digest) in self._known:
             return
-        place = self._free_place(name)
+        place = self.free_place(name)
         with (self._folder / name).open("rb") as file:
             write_atomically(place, file, like=self._folder / name)
         say(f"warning: {self._folder / name} may have been edited, so it is kept as {place}")
 
-    def _free_place(self, name: str) -> Path:
+    def free_place(self, name: str) -> Path:
         places = (inside(self._folder, f"{KEPT}/{number}/{name}") for number in itertools.count(1))
         place = next(path for path in places if not path.exists())
         place.parent.mkdir(parents=True, exist_ok=True)

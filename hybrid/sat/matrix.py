@@ -115,7 +115,7 @@ def reduce_clauses(
             return term(_rows(position, codes >> 1) * (1 - 2 * (codes & 1))[..., None])
         if how == "sum":
             # Without the barrier, XLA works a literal's term out again for each of its clauses.
-            return _rows(jax.lax.optimization_barrier(term(truths)), codes)
+            return _rows(jax.lax.optimization_barrier(term(truths)), codes)  # type: ignore[no-untyped-call]
         # XLA stores a gather that two reductions share. That is the faster way only while it fits in a cache.
         fits = group.size * position.shape[1] <= _CACHED_VALUES
         return term(_rows(truths, codes)) if fits else _rows(term(truths), codes)

@@ -125,7 +125,7 @@ class _Packer:
         return Package(archive, self._out if order.out else None, self._outputs, kept)
 
     def _code(self, target: str) -> str:
-        file, _, name = target.rpartition(":")
+        file, _, name = (f"{target}:" if target.endswith(".py") else target).rpartition(":")
         is_module = not file.endswith(".py")
         path = files_of(file, Path.cwd()).get(file) if is_module else Path(file).expanduser().resolve()
         if path is None:
@@ -136,7 +136,7 @@ class _Packer:
         entries, folder = (files_of(file, Path.cwd()).values(), Path.cwd()) if is_module else ([path], path.parent)
         for module in needed_files(entries, folder):
             code.add(f"{FILES}{module}", module)
-        return target if is_module else f"{_relative(path)}:{name}"
+        return target if is_module else f"{_relative(path)}:{name}".removesuffix(":")
 
     def _path(self, setting: str, flag: str, value: Path | str) -> Any:
         """What the job is given in place of a path. An `_Input` is a placeholder until we know if it fits."""

@@ -22,6 +22,7 @@ def sections(folder):
     return {section["section"]: section for section in json.loads((folder / "bench.json").read_text())["sections"]}
 
 
+@pytest.mark.long
 def test_bench_times_both_paths_and_records_the_machine(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(suite._SECTIONS, "sat", ("product",))
     assert main(["bench", "sat", "--gpus", "0", "--out", str(tmp_path)]) == 0
@@ -34,6 +35,7 @@ def test_bench_times_both_paths_and_records_the_machine(tmp_path, monkeypatch, c
     assert "holds the figures of an earlier bench" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_section_that_disagrees_or_crashes_stops_no_other_and_no_ray_is_needed(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")

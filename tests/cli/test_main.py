@@ -30,6 +30,7 @@ def test_the_example_counts_the_primes_below_a_million_and_resumes(tmp_path, cap
     assert "limit: 1000000\n" in (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["own_pipeline", "own pipeline", "json"])
 def test_a_users_file_reaches_the_workers_with_its_neighbours_whatever_its_name(name, tmp_path, capsys):
     neighbour = f"neighbour_of_{name.replace(' ', '')}"
@@ -68,7 +69,7 @@ def test_a_node_without_the_users_folder_gets_a_copy(tmp_path, monkeypatch):
         ("", "sat", "did you mean hybrid run sat?"),
         ("", "run tsp", '"tsp" is not a pipeline'),
         ("", "run missing.py:f", "missing.py: no such Python file"),
-        ("", "run FILE", "expected FILE.py:NAME"),
+        ("", "run FILE", "has no function that makes a Pipeline"),
         ("def g(): pass", "run FILE:f", 'has no "f"; it defines g'),
         ("\nx = (", "run FILE:f", "line 2: SyntaxError"),
         ("\n\nimport nowhere", "run FILE:f", "line 3: ModuleNotFoundError"),

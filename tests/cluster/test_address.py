@@ -14,6 +14,8 @@ from hybrid.pipelines import Carried
 from tests.cluster.nodes import Nodes, can_hide_files, free_port
 from tests.cluster.users import CSPB, GPU_NODE, ROOT, SMALL_RL, TETRAHEDRON, User, three_nodes, wait_until
 
+pytestmark = pytest.mark.long
+
 separate_disks = pytest.mark.skipif(not can_hide_files(), reason="this system gives no mount namespace")
 
 OWN = """
@@ -77,13 +79,11 @@ def test_rl_carries_a_robot_with_its_meshes_and_learns_on_the_gpu_node(user, clu
     user.assert_trained("out")
 
 
-@pytest.mark.long
 def test_sat_descends_on_the_gpu_node(user, cluster):
     output, _ = user.run(*user.formula(), "--address", cluster.address, "--out", "out", code=10)
     user.assert_solved("out", output)
 
 
-@pytest.mark.long
 def test_a_users_task_takes_the_model_beside_it(user, cluster):
     source = (ROOT / "examples/reacher.py").read_text()
     arm = source.split('ARM = """')[1].split('"""')[0]
@@ -110,7 +110,6 @@ def test_a_large_database_that_a_node_lacks_is_named_with_the_node(user, cluster
     assert (cluster.gpu_node[:8] in errors, cluster.cpu_node[:8] in errors) == (True, False)
 
 
-@pytest.mark.long
 @separate_disks
 def test_weights_are_needed_on_the_gpu_node_alone(user, cluster, esm):
     (user.folder / "esm").mkdir()
@@ -126,7 +125,6 @@ def test_weights_are_needed_on_the_gpu_node_alone(user, cluster, esm):
     user.assert_folded("out")
 
 
-@pytest.mark.long
 def test_a_gpu_that_jax_cannot_use_is_refused_unless_the_nodes_owner_says_so(nodes):
     nodes.add(cpus=1, gpus=1, env={"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": "99"})
     user = User(nodes)
@@ -156,14 +154,12 @@ def test_an_address_that_cannot_be_reached_is_refused():
             contact(address)
 
 
-@pytest.mark.long
 def test_a_port_that_is_not_rays_is_refused(user):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         _, errors = user.run(*own(user), "--address", f"127.0.0.1:{silent.getsockname()[1]}", code=2)
     assert "does not answer as Ray's head does" in errors
 
 
-@pytest.mark.long
 def test_a_run_asks_the_autoscaler_for_its_gpus_and_waits_for_them():
     script = (
         "import ray, sys; from ray.autoscaler.v2.sdk import get_cluster_resource_state as state\n"

@@ -18,7 +18,7 @@ from hybrid.submit.package import MOST_BYTES
 from tests.cluster.nodes import can_hide_files, free_port
 from tests.cluster.users import User, three_nodes, wait_until
 
-pytestmark = pytest.mark.skipif(not can_hide_files(), reason="this system gives no mount namespace")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not can_hide_files(), reason="this system gives no mount namespace")]
 
 ODD = 'it\'s "a" $HOME `id`; #\t: é😀'
 UNSATISFIABLE = "p cnf 2 4\n1 2 0\n-1 2 0\n1 -2 0\n-1 -2 0\n"
@@ -138,7 +138,6 @@ def test_a_plain_ray_job_succeeds_on_an_answer_and_keeps_its_outputs(user, clust
     assert on_head(cluster, home / "plain.drat").is_file()
 
 
-@pytest.mark.long
 def test_a_plain_ray_job_runs_on_the_nodes_and_keeps_its_default_folder(user, cluster):
     words = own(user, "a")[:-2]
     output, _ = user.run("job", *user.submit, "--working-dir", ".", "--", "hybrid", *words, program=["ray"])
@@ -147,7 +146,6 @@ def test_a_plain_ray_job_runs_on_the_nodes_and_keeps_its_default_folder(user, cl
     assert (out / "read/0").read_text() == "a"
 
 
-@pytest.mark.long
 def test_fold_finishes_as_a_job(user, esm):
     output, _ = user.run(*user.submit, "--", *user.proteins())
     (out,) = (user.folder / "runs").iterdir()
@@ -155,21 +153,18 @@ def test_fold_finishes_as_a_job(user, esm):
     assert (user.folder / output.split()[-1]).samefile(out / "structures/cspB.pdb")
 
 
-@pytest.mark.long
 def test_rl_finishes_as_a_job_and_its_policy_can_be_scored_here(user):
     user.run(*user.submit, "--", *user.robot(), "--out", "out")
     user.assert_trained("out")
     assert "return:" in user.run("eval", "out", "--episodes", "1")[0]
 
 
-@pytest.mark.long
 def test_sat_finishes_as_a_job(user):
     output, errors = user.run(*user.submit, "--", *user.formula(), "--out", "out")
     user.assert_solved("out", output)
     assert status(user, errors) == "SUCCEEDED"
 
 
-@pytest.mark.long
 def test_a_job_that_is_not_waited_for_can_be_stopped_and_followed_later(user, cluster):
     words = own(user, "a", "hold")
     job, errors = user.run(*user.submit, "--no-wait", "--", *words)
@@ -183,7 +178,6 @@ def test_a_job_that_is_not_waited_for_can_be_stopped_and_followed_later(user, cl
     assert json.loads(output)[1] == (user.folder / "runs" / job.strip() / "read/0").read_text() == "a"
 
 
-@pytest.mark.long
 def test_ctrl_c_stops_the_job_and_brings_back_a_folder_that_resumes_here(user):
     words = own(user, "a", "hold")
     client = user.start(*user.submit, "--", *words)
@@ -196,7 +190,6 @@ def test_ctrl_c_stops_the_job_and_brings_back_a_folder_that_resumes_here(user):
     assert user.summary("out")["outcomes"]["resumed"] == 1
 
 
-@pytest.mark.long
 def test_a_folder_moves_between_here_and_the_cluster_and_starts_afresh_once_deleted(user, cluster):
     words = [*own(user), "--executor", "inline"]
     for count, is_job in enumerate((False, True, False, True)):
@@ -209,7 +202,6 @@ def test_a_folder_moves_between_here_and_the_cluster_and_starts_afresh_once_dele
     assert Path(f"{kept(cluster, errors)}.2/read/3").is_file()
 
 
-@pytest.mark.long
 def test_a_shared_disk_is_written_in_place_and_no_fetch_leaves_outputs_on_the_head(user, cluster, tmp_path):
     words = [*own(user, "a"), "--executor", "inline"]
     _, errors = user.run(*user.submit, "--", *words, "--out", str(tmp_path / "shared"))
@@ -220,7 +212,6 @@ def test_a_shared_disk_is_written_in_place_and_no_fetch_leaves_outputs_on_the_he
     assert ((kept(cluster, errors) / "read/0").is_file(), (user.folder / "far").exists()) == (True, False)
 
 
-@pytest.mark.long
 def test_a_large_input_is_left_as_a_path_on_the_cluster(user, cluster):
     user.write("large.cnf", UNSATISFIABLE + f"c {'x' * 1021}\n" * (MOST_BYTES >> 10))
     words = [*user.submit, "--", "run", "sat", "large.cnf", "--lanes", "cdcl"]
@@ -253,7 +244,6 @@ def test_a_closed_port_or_one_that_is_not_the_job_servers_is_named(user, cluster
             assert cause in errors
 
 
-@pytest.mark.long
 def test_a_silent_port_and_an_unknown_job_are_named(user):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
@@ -261,7 +251,6 @@ def test_a_silent_port_and_an_unknown_job_are_named(user):
     assert "knows no job a;" in user.run(*user.submit, "--attach", "a", code=2)[1]
 
 
-@pytest.mark.long
 def test_a_log_is_picked_up_where_a_broken_connection_left_it(user, cluster):
     connections = []
 

@@ -115,6 +115,7 @@ def test_resume_redoes_a_query_whose_sequence_or_settings_changed(fold):
     assert fold(records, recycles=0)[1] == 2
 
 
+@pytest.mark.long
 def test_a_query_that_runs_out_of_memory_fails_alone(fold):
     fold({"cage": CAGE})
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -140,6 +141,7 @@ def test_a_failed_relaxation_keeps_the_unrelaxed_model(fold, monkeypatch, capsys
     assert '"cage" is left unrelaxed' in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_command_folds_a_single_sequence_and_relaxes_it_on_ray(tmp_path, weights, ray_cluster, capsys):
     (tmp_path / "q.fasta").write_text(">tiny\nAGA\n>bad\nA7\n")
     flags = ["--weights", weights, "--single-sequence", "--models", 3, "--recycles", 0, "--relax", "--no-plots"]
@@ -203,6 +205,7 @@ def test_the_plan_allows_for_the_features_of_the_deepest_search(weights, chains)
     )
 
 
+@pytest.mark.long
 def test_unified_memory_is_refused_without_a_gpu_and_set_only_when_asked(fold):
     with pytest.raises(UsageError, match="--unified-memory is for a GPU"):
         fold({"cage": CAGE}, unified_memory=True, gpus=0)

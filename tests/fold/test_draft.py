@@ -55,6 +55,7 @@ def test_every_length_has_a_bucket_that_wastes_little():
         assert length <= length_bucket(length) <= max(BUCKETS[0], 1.5 * length)
 
 
+@pytest.mark.long
 def test_the_pdb_is_a_chemically_valid_chain_of_l_amino_acids(model):
     (structure,) = predict(model, MYB)
     chain = chain_of(structure)
@@ -143,6 +144,7 @@ def test_a_real_domain_is_trusted_more_than_its_shuffle(model):
     assert real.confidence.mean() > shuffled.confidence.mean() + 5
 
 
+@pytest.mark.long
 def test_stacked_proteins_fold_as_they_do_alone(model, monkeypatch):
     monkeypatch.setattr(buckets, "MAX_STACK", 2)
     sequences = (MYB, HELIX, MYB[::-1])

@@ -77,6 +77,7 @@ def test_odd_queries_are_searched_as_protein(records):
     assert [[hit.header for hit in one.hits] for one in found] == [[], [], ["self"]]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("mmseqs"), reason="needs the program mmseqs")
 def test_mmseqs_finds_hmmers_close_homologs_across_chunks_and_its_rows_spell_the_targets(records, monkeypatch):
     monkeypatch.setattr(mmseqs, "CHUNKS_PER_SEARCH", 2)

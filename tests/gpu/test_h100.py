@@ -65,6 +65,7 @@ def excesses(cost, name):
     return [what for what, is_over in found.items() if is_over]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", BOUNDS)
 def test_a_program_compiles_within_its_bounds(name):
     assert excesses(costs()[name], name) == [], costs()[name]

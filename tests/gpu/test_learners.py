@@ -213,6 +213,7 @@ def test_precision_is_timed_after_compiling(device, monkeypatch, eager, compiled
     assert choose(compile="auto", precision="auto") == (Mode(graph=True, compiled=True, bfloat16=expected), [])
 
 
+@pytest.mark.long
 @every_algorithm
 def test_bfloat16_is_within_the_tolerance_of_the_check(algo):
     config = RLConfig(task="quadruped-walk", algo=algo, envs=16, hidden=(64,))

@@ -94,6 +94,7 @@ def writing():
 HYBRID = [sys.executable, "-m", "hybrid", "run"]
 
 
+@pytest.mark.long
 def test_sigterm_for_every_process_of_a_job_still_saves_the_state(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

@@ -53,6 +53,7 @@ class Sum:
         self.total = int(state)
 
 
+@pytest.mark.long
 def test_a_gang_shares_each_batch_and_takes_the_remainder_at_the_end(ray_cluster, tmp_path):
     run = Pipeline("p").stage(Sum(), replicas=3, gang=True, batch=1).run(range(7), out=tmp_path)
     assert run.results == [(rank, 0, total) for total in (3, 15) for rank in range(3)] + [(0, 0, 21)]
@@ -60,10 +61,12 @@ def test_a_gang_shares_each_batch_and_takes_the_remainder_at_the_end(ray_cluster
     assert run.summary["stages"]["sum"]["replicas"] == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trouble", [lambda: os._exit(1), lambda: 1 / 0], ids=["dies", "raises"])
 def test_a_gang_restarts_together_from_its_state_when_one_member_fails(trouble, ray_cluster):
     run = Pipeline("p").stage(Sum(trouble), replicas=2, gang=True, batch=1).run(range(8))
-    assert run.results == [(rank, total > 6, total) for total in (1, 6, 15, 28) for rank in range(2)]
+    assert [(rank, total) for rank, _, total in run.results] == [(r, t) for t in (1, 6, 15, 28) for r in range(2)]
+    assert [restarts for _, restarts, _ in run.results[4:]] == [1] * 4
 
 
 def test_a_gang_cannot_run_inline():

@@ -10,6 +10,8 @@ import pytest
 from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until
 
+pytestmark = pytest.mark.long
+
 UNHARMED = {"lost": 0, "doubled": 0, "wrong": 0, "redone": 0}
 # With Ray's defaults it takes half a minute to give up on a node and its objects. benchmarks/chaos.py keeps them.
 HASTY = {
@@ -86,7 +88,6 @@ print(*(legacy.count(kind.encode()) + sum(one.count for one in requests if kind 
 """
 
 
-@pytest.mark.long
 def test_the_autoscaler_hears_the_demand_and_a_killed_driver_withdraws_it(cluster):
     command = [sys.executable, "-c", DEMAND, cluster.address]
 
@@ -100,3 +101,71 @@ def test_the_autoscaler_hears_the_demand_and_a_killed_driver_withdraws_it(cluste
         assert demand() == "40 2\n"
         driver.kill()
     wait_until(lambda: demand() == "0 0\n", 60)
+
+
+JOB = """
+import sys, time
+from hybrid.pipelines import Pipeline
+
+pipeline = Pipeline("job")
+for number in range(int(sys.argv[2])):
+    pipeline.map(lambda x: time.sleep(0.01) or x + 1, f"s{number}", gpus=float(sys.argv[3]))
+print(pipeline.run(range(50), address=sys.argv[1], quiet=True).results[-1])
+"""
+
+
+def jobs(nodes, *shapes):
+    commands = ([sys.executable, "-c", JOB, nodes.address, *map(str, shape)] for shape in shapes)
+    started = [subprocess.Popen(one, env=nodes.environment, stdout=subprocess.PIPE, text=True) for one in commands]
+    try:
+        return [int(job.communicate(timeout=200)[0]) for job in started]
+    finally:
+        for job in started:
+            job.kill()
+
+
+def test_jobs_that_share_a_small_cluster_all_finish(nodes):
+    nodes.add(cpus=2, gpus=1)
+    assert jobs(nodes, (3, 0), (4, 0), (5, 0)) == [52, 53, 54]
+    assert jobs(nodes, (2, 0.5), (2, 0.5)) == [51, 51]
+
+
+HOLDER = """
+import sys, time, ray
+from hybrid.pipelines import Pipeline
+
+ray.init(sys.argv[1], logging_level="ERROR")
+other = ray.remote(num_cpus=1)(type("Other", (), {"ping": lambda self: None})).remote()
+ray.get(other.ping.remote())
+
+def nap(x):
+    began = time.time()
+    time.sleep(0.05)
+    return began, time.time()
+
+def release(outcome):
+    spans.append(outcome.values[0])
+    if len(spans) == 120:
+        ray.kill(other)
+
+spans = []
+pipeline = Pipeline("p").map(abs, batch=1).map(nap, replicas="auto", batch=1)
+pipeline.run(range(300), on_result=release)
+print([any(late[0] < early[1] - 0.02 for early, late in zip(part, part[1:])) for part in (spans[90:120], spans[-30:])])
+"""
+
+
+def test_a_run_keeps_to_the_core_that_another_job_leaves_and_grows_when_that_ends(nodes):
+    nodes.add(cpus=2)
+    command = [sys.executable, "-c", HOLDER, nodes.address]
+    assert subprocess.check_output(command, env=nodes.environment, text=True) == "[False, True]\n"
+
+
+def test_a_node_on_which_a_stage_always_fails_is_left_out(nodes):
+    bad, _ = nodes.add(cpus=1, env={"BROKEN": "1"}), nodes.add(cpus=1)
+    job = JOB.replace("time.sleep(0.01)", "time.sleep(0.1 / ('BROKEN' not in __import__('os').environ))")
+    job = job.replace("gpus=float(sys.argv[3])", "replicas=2, batch=1")
+    done = subprocess.run(
+        [sys.executable, "-c", job, nodes.address, "1"], env=nodes.environment, capture_output=True, text=True
+    )
+    assert (done.stdout, f"{bad[:8]}) is left out" in done.stderr, "failed:" in done.stderr) == ("50\n", True, False)

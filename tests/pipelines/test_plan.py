@@ -27,7 +27,7 @@ def record(folder, pipeline, items=40, cost=None, driver=0.0, **seconds):
         elif event["event"] == "call":
             event.update(overhead=0, seconds=seconds[event["stage"]] * event["items"] + (cost(event) if cost else 0))
         elif event["event"] == "driver":
-            event.update(launch_seconds=0, input_seconds=0, call_seconds=driver * calls)
+            event.update(launch_seconds=0, input_seconds=0, writer_seconds=0, call_seconds=driver * calls)
     (folder / "events.jsonl").write_text("".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events))
     return folder
 
@@ -56,7 +56,7 @@ def test_the_driver_becomes_the_limit_on_a_large_machine(tmp_path):
 def test_fan_out_filters_and_shared_parts_carry_over_to_more_items(tmp_path):
     pipeline = Pipeline("p").stage(lambda batch: [Many([n, -n, n]) if n % 2 else None for n in batch], "fan")
     pipeline.stage(lambda batch: [Split([abs(n), "shared"]) for n in batch], "split")
-    pipeline.stage(copy, "part").stage(copy, "join", join="split")
+    pipeline.stage(copy, "part", cache="memory").stage(copy, "join", join="split")
     folder = record(tmp_path, pipeline, fan=1, split=1, part=1, join=1)
     assert plan(folder, cpus=1, items=400).seconds == pytest.approx(10 * (40 + 60 + 21 + 60), rel=0.01)
 
@@ -133,7 +133,13 @@ def test_a_race_an_empty_run_a_damaged_log_and_another_folder_are_refused(tmp_pa
 
 def test_a_failed_input_does_not_hide_shared_parts_and_an_unfinished_run_needs_every_stage(tmp_path):
     pipeline = Pipeline("p").stage(lambda batch: [Split(["shared"]) if n else Failed("") for n in batch], "split")
-    log = record(tmp_path, pipeline.stage(copy, "part").stage(copy, "join", join="split"), split=0, part=1, join=0)
+    log = record(
+        tmp_path,
+        pipeline.stage(copy, "part", cache="memory").stage(copy, "join", join="split"),
+        split=0,
+        part=1,
+        join=0,
+    )
     assert plan(tmp_path, items=400).seconds == pytest.approx(10, rel=0.01)
     lines = (log / "events.jsonl").read_text().splitlines(keepends=True)
     first = next(index for index, line in enumerate(lines) if '"call","stage":"part"' in line)

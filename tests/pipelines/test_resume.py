@@ -129,7 +129,7 @@ def test_an_interrupted_stage_with_state_counts_each_input_once(tmp_path):
     pipeline = Pipeline("p", window=2).stage(Total(), batch=1)
     with pytest.raises(Interrupted) as caught:
         pipeline.run(items(), out=tmp_path, executor="inline")
-    assert (caught.value.run.status, caught.value.run.results) == ("interrupted", [1, 3, 6])
+    assert (caught.value.run.status, caught.value.run.results) == ("interrupted", [1, 3, 6, 10])
     assert pipeline.run(range(1, 7), out=tmp_path, executor="inline").results == [1, 3, 6, 10, 15, 21]
 
 

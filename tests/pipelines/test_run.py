@@ -75,7 +75,7 @@ def test_a_join_gathers_parts_in_order_across_local_and_remote_stages(executor, 
         return [joined.whole + "=" + "".join(chr(part[-1]) for part in joined.parts) for joined in batch]
 
     pipeline = Pipeline("p").stage(each(lambda word: Split(word, word.upper())), "letters", local=True)
-    pipeline.stage(each(expand), "expand").stage(merge, join="letters", key=len, local=True)
+    pipeline.stage(each(expand), "expand", cache="memory").stage(merge, join="letters", key=len, local=True)
     run = pipeline.run(["abba", "cab", "", "axe", "be"], executor=executor)
     assert run.results == ["ABBA=abba", "CAB=cab", "=", "BE=be"]
     assert [(one.name, one.error) for one in run.failures] == [("axe", "no x")]
@@ -112,6 +112,7 @@ class Learn(Aware):
         self.weights[:] = np.frombuffer(state)
 
 
+@pytest.mark.long
 def test_lock_step_feedback_gives_each_round_the_newest_weights_and_resumes_from_state(executor, tmp_path):
     pipeline = Pipeline("p", settings="fixed").source(Collect(), replicas=2).stage(Learn(), save_every=60)
     pipeline.feedback("weights", "learn", "collect", lag=0)
@@ -151,6 +152,7 @@ class Solver(Aware):
         return Stop((self.context.shared, self.context.restarts))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("local", [True, False])
 def test_a_replica_stuck_in_native_code_is_replaced_when_its_scope_closes(local, ray_cluster, tmp_path):
     class Watch(Aware):
@@ -164,6 +166,7 @@ def test_a_replica_stuck_in_native_code_is_replaced_when_its_scope_closes(local,
     assert pipeline.run(["easy", "hard", "next"]).results == [("easy", 0), ("next", 1)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("local", [True, False])
 def test_a_dead_worker_is_replaced_and_only_the_item_that_kills_it_fails(local, ray_cluster):
     def work(number):

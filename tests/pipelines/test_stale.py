@@ -255,6 +255,7 @@ def grid(size, kind):
     return cells
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [list, set])
 def test_a_graph_of_objects_gets_an_id_that_follows_its_content(kind):
     """Walked as a tree it would never end, and it is deeper than Python's stack."""
@@ -346,6 +347,7 @@ for name, stage in enumerate([Decorated(), partial, Scaled(times, FACTOR), attri
 """
 
 
+@pytest.mark.long
 def test_an_edit_behind_a_decorator_a_wrapper_or_an_attribute_is_redone():
     for factor, resumed in ((2, False), (2, True), (3, False)):
         write({"main.py": EDITS.replace("FACTOR", str(factor)), "helper.py": "factor = 0"})

@@ -43,7 +43,7 @@ def test_a_mistake_in_the_wiring_is_named(build, message):
 
 
 def placed(pipeline, cpus=2, gpus=(0,), memory=16 * GIB):
-    return allocate(pipeline._graph, Machine(cpus, tuple(Node(count, memory) for count in gpus))).stages
+    return allocate(pipeline.graph, Machine(cpus, tuple(Node(count, memory) for count in gpus))).stages
 
 
 @pytest.mark.parametrize(

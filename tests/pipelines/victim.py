@@ -7,8 +7,10 @@ import sys
 import time
 import uuid
 from collections import Counter
+from pathlib import Path
 
 import psutil
+import pyarrow.parquet
 
 from tests.pipelines import workload
 
@@ -69,7 +71,9 @@ class Victim:
         return [one for one in read_lines(self.folder / "out/events.jsonl") if wanted.items() <= one.items()]
 
     def finished(self):
-        return [entry["values"][0][0] for entry in read_lines(self.folder / "out/ledger.jsonl")]
+        # A commit that a kill cut short is entered a second time, word for word.
+        entries = {json.dumps(entry): entry for entry in read_lines(self.folder / "out/ledger.jsonl")}.values()
+        return [int(Path(name).stem) for entry in entries for name in entry["files"] if name.startswith("sums/")]
 
     def wait_for(self, condition):
         def is_met():
@@ -89,12 +93,17 @@ class Victim:
         (self.folder / "partial").replace(self.folder / "enough")
         self.process.wait(300)
         results = read_lines(self.folder / "stdout")
+        counted = Counter(range(count))
+        if "--tally" in self.flags:
+            results = [list(row.values()) for row in pyarrow.parquet.read_table(self.folder / "out/rows").to_pylist()]
+            counted = Counter(json.loads((self.folder / "out/state/tally.bin").read_text()))
         seen, right = Counter(number for number, _ in results), workload.expected(count)
         files = {int(path.stem): int(path.read_text()) for path in (self.folder / "out/sums").glob("[0-9]*.txt")}
         return count, {
             # An input that failed is lost, even if a later run has made it good.
-            "lost": sum(not seen[number] for number in range(count)) + len(self.events("failure")),
-            "doubled": len(results) - len(seen),
+            "lost": sum(not (seen[number] and counted[number]) for number in range(count))
+            + len(self.events("failure")),
+            "doubled": len(results) - len(seen) + counted.total() - len(counted),
             "wrong": sum(result not in right or files.get(result[0]) != result[1] for result in results),
             "redone": len(self.finished()) - len(set(self.finished())),
         }

@@ -4,12 +4,14 @@ It reads inputs until the file `enough` gives their number, so that it lasts for
 """
 
 import itertools
+import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from hybrid.data import Parquet
 from hybrid.pipelines import Artifacts, Pipeline, RunConfig, Split
 
 WINDOW = 24
@@ -20,6 +22,8 @@ LENGTH = 40_000
 @dataclass(frozen=True, kw_only=True)
 class Config(RunConfig):
     needs: tuple[Path, ...] = ()
+    tally: bool = False
+    """End with a stage that has state, and write Parquet."""
 
 
 def scatter(batch):
@@ -40,6 +44,21 @@ def finish(batch):
     return [Artifacts({f"sums/{number}.txt": str(total.sum())}, [number, int(total.sum())]) for number, total in batch]
 
 
+class Tally:
+    def setup(self, context):
+        self.seen = []
+
+    def __call__(self, pair):
+        self.seen.append(pair[0])
+        return {"number": pair[0], "total": pair[1]}
+
+    def save(self):
+        return json.dumps(self.seen).encode()
+
+    def restore(self, state):
+        self.seen = json.loads(state)
+
+
 def expected(count):
     return [[number, (9 * number + 3) * LENGTH] for number in range(count)]
 
@@ -55,4 +74,6 @@ def build(config: Config):
         .stage(add, gpus=1, replicas="auto", join="scatter")
         .stage(finish)
     )
+    if config.tally:
+        pipeline.map(Tally(), retries=5).write(Parquet())
     return pipeline, itertools.takewhile(is_wanted, itertools.count())

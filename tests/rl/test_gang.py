@@ -15,6 +15,8 @@ from hybrid.rl import pipeline, train
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.stages import Learn
 
+pytestmark = pytest.mark.long
+
 SMALL_SAC = {"batch": 64, "warmup": 300, "update_ratio": 1.5, "learning_rate": 5e-3, "atoms": 21}
 OPTIONS = {
     "ppo": {"steps": 8000, "learning_rate": 3e-3},
@@ -77,7 +79,7 @@ def assert_sound_curve(result):
 
 @pytest.mark.parametrize(
     "algo",
-    ["ppo", pytest.param("appo", marks=pytest.mark.long), pytest.param("fastsac", marks=pytest.mark.long), "flashsac"],
+    ["ppo", "appo", "fastsac", "flashsac"],
 )
 def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, witness, tmp_path, guessing_game):
     def spoil(stage):
@@ -108,8 +110,8 @@ def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, w
     ("algo", "learners", "checkpoint_every"),
     [
         pytest.param("ppo", 1, 1000, id="before the first periodic checkpoint"),
-        pytest.param("fastsac", 1, 0.1, id="with replay", marks=pytest.mark.long),
-        pytest.param("appo", 2, 0.1, id="in a gang", marks=pytest.mark.long),
+        pytest.param("fastsac", 1, 0.1, id="with replay"),
+        pytest.param("appo", 2, 0.1, id="in a gang"),
     ],
 )
 def test_killed_learner_restarts_from_its_checkpoint(

@@ -291,6 +291,7 @@ def test_mixed_precision_changes_little(kind):
     assert ours["value_loss"] != theirs["value_loss"] == pytest.approx(ours["value_loss"], rel=0.02)
 
 
+@pytest.mark.long
 @both
 def test_each_loss_compiles_as_one_graph(kind):
     plain, compiled = Loop(kind), Loop(kind)

@@ -10,6 +10,7 @@ GPU = {"wants_gpu": True, "device": "gpu", "replicas": "auto"}
 NO_GPU = {"wants_gpu": True}
 
 
+@pytest.mark.long
 def test_a_real_stream_blames_its_slow_stage_in_the_terminal_the_summary_and_the_report(tmp_path, capsys):
     began = time.time()
 

@@ -1,55 +1,85 @@
 """Reading a run's inputs one at a time, and passing over those that are already finished."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from hybrid.console import counted, visible
 from hybrid.errors import UsageError
+from hybrid.pipelines.driver.delivery import Delivery
 from hybrid.pipelines.driver.recorder import Recorder
 from hybrid.pipelines.driver.resume import NEW, Lookup, Resume
+from hybrid.pipelines.driver.shards import Shards
 from hybrid.pipelines.graph import INPUT, Graph
 from hybrid.pipelines.outcome import Input, Outcome
 from hybrid.pipelines.scheduler.messages import Admitted, Fault, InputEnded, Resolved
 from hybrid.pipelines.worker.serialization import EnvelopeMaker, SerializationError
+from hybrid.runs.fingerprint import value_id
 
 _MOST_NAMED = 5
 
 
 class InputReader:
-    def __init__(self, graph: Graph, items: Iterable[Any], resume: Resume | None, recorder: Recorder) -> None:
-        self._items = enumerate(items)
-        self._resume, self._recorder = resume, recorder
+    def __init__(
+        self,
+        graph: Graph,
+        items: Iterable[Any],
+        limit: int | None,
+        resume: Resume | None,
+        shards: Shards | None,
+        recorder: Recorder,
+        delivery: Delivery,
+    ) -> None:
+        self._items, self._limit, self._count = iter(items), limit, 0
+        self._resume, self._shards, self._recorder, self._delivery = resume, shards, recorder, delivery
         self._envelopes = EnvelopeMaker.after(graph, INPUT)
         self._has_resumed = False
         self._explained = 0
+        self.claim: Callable[[int, str, Mapping[str, str]], object] = lambda index, name, files: None
+        """Hears of a resumed input's artifacts, so that no other input replaces them."""
 
     def next(self) -> Admitted | InputEnded | None:
         """The next input, or None if it needed no work."""
+        if (index := self._count) == self._limit:
+            return InputEnded()
         try:
-            index, item = next(self._items)
+            item = next(self._items)
         except StopIteration:
             self._recorder.has_read_all = True
+            if not index:
+                self._recorder.warn("the run was given no inputs")
             return InputEnded()
+        self._count += 1
         given, name = _named(index, item)
         began = self._recorder.now()
         try:
             given = _loaded_if_it_has_no_id(given)
             lookup = self._resume.look_up(index, name, given) if self._resume else None
-            if lookup:
-                self._explain(name, lookup)
-            if lookup and lookup.outcome:
-                self._has_resumed = True
-                self._recorder.resumed(lookup.outcome)
+            if lookup and self._is_resumed(index, name, lookup):
                 return None
-            self._recorder.begin(index, name, lookup)
+            self._delivery.begin(index, name, lookup)
             envelope = self._envelopes.wrap(given.load() if given.load else given.value)
-            return Admitted(index, envelope, self._recorder.now() - began, self._has_resumed)
+            if envelope.digest and given.id is not None:
+                envelope.digest = value_id([envelope.digest, given.id])
+            return Admitted(index, envelope, self._recorder.now() - began, self._has_resumed, name)
         except (UsageError, SerializationError) as error:
-            self._recorder.begin(index, name, None)
-            self._recorder.resolve(Resolved(index, "failed", fault=Fault(str(error))))
+            self._delivery.begin(index, name, None)
+            self._delivery.carry_out(Resolved(index, "failed", fault=Fault(str(error))))
             return None
+
+    def _is_resumed(self, index: int, name: str, lookup: Lookup) -> bool:
+        self._explain(name, lookup)
+        if not lookup.outcome:
+            return False
+        if entry := lookup.entry:
+            if self._shards:
+                self._shards.claim(entry)
+            others = {entry.results, *(span[0] for span in entry.rows or ())}
+            self.claim(index, name, {file: digest for file, digest in entry.files.items() if file not in others})
+        self._has_resumed = True
+        self._delivery.resumed(index, lookup)
+        return True
 
     def _explain(self, name: str, lookup: Lookup) -> None:
         assert self._resume

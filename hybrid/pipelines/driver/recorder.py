@@ -1,4 +1,4 @@
-"""The driver's bookkeeping: outcomes for the caller, and everything that goes into the run folder."""
+"""The driver's account of a run: its event log, its messages, its summary and its report."""
 
 import contextlib
 import json
@@ -14,15 +14,15 @@ from typing import Any
 
 from hybrid.console import counted, hush_libraries, say
 from hybrid.files import JsonLines
-from hybrid.pipelines.driver.resume import Lookup, Resume
+from hybrid.pipelines.driver.resume import Resume
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.outcome import Outcome, Run, RunStatus
-from hybrid.pipelines.scheduler.messages import Call, Finish, Lost, Notice, Resolved
+from hybrid.pipelines.scheduler.messages import Call, Finish, Lost
 from hybrid.pipelines.worker.runner import WorkerReply
-from hybrid.runs.codec import NotPlainError
-from hybrid.runs.folder import FORMAT_VERSION, RunFolder, default_folder, saved_state
+from hybrid.runs.folder import FORMAT_VERSION, RunFolder
 from hybrid.runs.metrics.bottleneck import judge
 from hybrid.runs.metrics.history import Description, History
+from hybrid.runs.metrics.thinning import Thinning
 from hybrid.runs.progress.display import Progress
 from hybrid.runs.progress.status import Gauge
 from hybrid.runs.secrets import hide
@@ -43,22 +43,19 @@ class Recorder:
         description: Description,
         folder: RunFolder | None,
         quiet: bool,
-        on_result: Callable[[Outcome], object] | None,
         secrets: Sequence[str],
         resume: Resume | None,
     ) -> None:
-        self._secrets, self._resume = secrets, resume
+        self.secrets, self._resume = secrets, resume
         self.has_read_all = False
         self.watched = resume.watched if resume else ()
         self._complete_summary: dict[str, Any] | None = None
         """Set if the run has finished every one of its inputs."""
-        self._spare: RunFolder | None = None
-        """For the files of a run that was given no folder."""
         self._summary_mode: int | None = None
-        self._graph, self._folder, self._quiet, self._on_result = graph, folder, quiet, on_result
+        self._graph, self._folder, self._quiet = graph, folder, quiet
         hush_libraries()
         self._began = time.monotonic()
-        self._open: dict[int, tuple[str, Lookup | None]] = {}
+        self._thinning = Thinning()
         self._outcomes: list[Outcome] = []
         self._counts: Counter[str] = Counter(done=0, failed=0, dropped=0, timeout=0, resumed=0)
         self._description, self._history = description, History()
@@ -75,11 +72,10 @@ class Recorder:
                 (folder.path / "summary.json").unlink()
         if resume and resume.starts_again:
             self.note(resume.explanation)
-        self.states = {
-            spec.name: state
-            for spec in graph.stages
-            if spec.stateful and folder and (state := saved_state(folder.path, spec.name)) is not None
-        }
+
+    @property
+    def failed_inputs(self) -> int:
+        return self._counts["failed"]
 
     def now(self) -> float:
         return time.monotonic() - self._began
@@ -90,11 +86,11 @@ class Recorder:
         record = {
             "t": round(self.now(), 4),
             "event": event,
-            **(hide(fields, self._secrets) if self._secrets else fields),
+            **(hide(fields, self.secrets) if self.secrets else fields),
         }
         self._history.add(record)
-        if self._events:
-            self._events.append(record)
+        if self._events and (kept := self._thinning.keep(record)):
+            self._events.append(kept)
 
     def _cut(self, stage: str, replica: int) -> None:
         """A call that never returns, such as that of a lane that lost, took its time all the same."""
@@ -133,55 +129,19 @@ class Recorder:
             say(f"warning: {text}")
             self.log("warning", text=text, **details)
 
-    def notice(self, notice: Notice) -> None:
-        self.warn(f'stage "{notice.stage}": {notice.text}', stage=notice.stage, traceback=notice.traceback)
-
-    def begin(self, index: int, name: str, lookup: Lookup | None) -> None:
-        self._open[index] = name, lookup
-
-    def resumed(self, outcome: Outcome) -> None:
-        self._counts["resumed"] += 1
-        self._deliver(outcome)
-
-    def resolve(self, resolved: Resolved) -> None:
-        name, lookup = (resolved.stage or "", None) if resolved.index is None else self._open.pop(resolved.index)
-        fault = resolved.fault
-        outcome = Outcome(
-            index=resolved.index,
-            name=name,
-            status=resolved.status,
-            values=() if fault else tuple(serialized.deserialize(writable=True) for serialized in resolved.values),
-            error=fault.message if fault else None,
-            traceback=fault.traceback if fault else None,
-            stage=resolved.stage,
-            seconds=resolved.seconds,
-        )
-        if self._graph.scoped and resolved.index is not None:
-            self.log("scope", input=name, status=outcome.status, stage=outcome.stage, seconds=round(outcome.seconds, 4))
-        if fault:
-            self.log("failure", input=name, stage=resolved.stage, error=fault.message, traceback=fault.traceback)
-            if not self._on_result:
-                self.warn(f"{name} failed: {fault.message}")
-        elif self._resume and lookup and resolved.status != "dropped" and not resolved.cut_short:
-            try:
-                self._resume.record(lookup, outcome, dict(resolved.files))
-            except (NotPlainError, RecursionError) as error:
-                self.warn(f"a resumed run will do some inputs again, because {error}")
-        self._deliver(outcome)
-
-    def _deliver(self, outcome: Outcome) -> None:
-        self._counts[outcome.status] += 1
-        if outcome.status == "failed" or not self._on_result:
+    def count(self, outcome: Outcome, is_row: bool, is_kept: bool) -> None:
+        """Of an input, or of one of its rows that failed. One that `is_kept` goes into the `Run`."""
+        self._counts["bad_rows" if is_row else outcome.status] += 1
+        self._counts["resumed"] += outcome.resumed and not is_row
+        if is_kept:
             self._outcomes.append(outcome)
-        if self._on_result:
-            self._on_result(outcome)
-
-    def write(self, contents: Mapping[str, bytes]) -> None:
-        for name, data in contents.items():
-            if not (folder := self._folder or self._spare):
-                folder = self._spare = RunFolder.open(default_folder(self._graph.name), self._graph.name)
-                say(f"the run was given no `out`, so the stages' files go to {folder.path}")
-            folder.outputs.write_artifact(name, data)
+        if self._graph.scoped and outcome.index is not None and not outcome.resumed:
+            seconds = round(outcome.seconds, 4)
+            self.log("scope", input=outcome.name, status=outcome.status, stage=outcome.stage, seconds=seconds)
+        if outcome.status == "failed":
+            self.log(
+                "failure", input=outcome.name, stage=outcome.stage, error=outcome.error, traceback=outcome.traceback
+            )
 
     def hear(self, reply: WorkerReply) -> None:
         """Record what a worker says, before the scheduler acts on it."""
@@ -203,17 +163,10 @@ class Recorder:
             now, own = self.now(), (sample for sample in reply.gpu_samples if sample.gpu == gpu)
             samples = [(round(max(now - sample.age, 0), 2), sample.percent, sample.gibibytes) for sample in own]
             self.log("gpu", gpu=gpu, samples=samples)
-        if reply.state is not None:
-            self.states[stage] = reply.state
-            if self._folder:
-                self._folder.save_state(stage, reply.state)
-            self.write(reply.state_files)
 
     def tick(self, stages: Callable[[], dict[str, dict[str, Any]]]) -> None:
         now = self.now()
         is_due = now - self._synced >= _SYNC_SECONDS
-        if self._resume:
-            self._resume.flush(durably=is_due)
         if is_due or now - self._history.counted_at >= _COUNT_SECONDS:
             self._history.count(now, stages(), dict(self._counts))
             # The first minute has more samples, or a short run would have hardly any.
@@ -226,7 +179,7 @@ class Recorder:
             if self._events:
                 self._events.flush()
 
-    def _checkpoint(self, stages: Mapping[str, Mapping[str, Any]]) -> None:
+    def _checkpoint(self, stages: Mapping[str, Mapping[str, Any]], **more: bool) -> None:
         """Log what the report of a live or killed run would otherwise lack."""
         self._checkpointed = now = self.now()
         calling = [
@@ -234,9 +187,9 @@ class Recorder:
             for place, track in self._history.tracks.items()
             if track.calls and now - track.calling_since > _SYNC_SECONDS / 2
         ]
-        self.log("progress", stages=stages, outcomes=dict(self._counts), calling=calling)
+        self.log("progress", stages=stages, outcomes=dict(self._counts), calling=calling, **more)
 
-    def finish(self, end: Finish, stages: dict[str, dict[str, Any]], cut_short: bool) -> Run:
+    def finish(self, end: Finish, stages: dict[str, dict[str, Any]], cut_short: bool, folder: RunFolder | None) -> Run:
         """`cut_short` says that the run ended with inputs left."""
         if self._progress:
             self._progress.close()
@@ -244,14 +197,14 @@ class Recorder:
         for place in list(self._history.tracks):
             self._cut(*place)
             self._history.tracks[place].calls.clear()
-        self._checkpoint(stages)
+        self._checkpoint(stages, is_last=True)
         verdict = judge(self._history)
         status: RunStatus = "done"
         if end.ending == "interrupted":
             status = "interrupted"
         elif end.ending == "failed" or (self._counts["failed"] and not self._counts["done"] + self._counts["timeout"]):
             status = "failed"
-        elif self._counts["failed"] or (cut_short and end.ending == "timeout"):
+        elif self._counts["failed"] or self._counts["bad_rows"] or (cut_short and end.ending == "timeout"):
             status = "partial"
         summary = {
             "format_version": FORMAT_VERSION,
@@ -275,12 +228,12 @@ class Recorder:
             is_complete = self.has_read_all and not any(self._counts[name] for name in ("failed", "dropped", "timeout"))
             self._complete_summary = summary if is_complete and end.ending == "finished" else None
         self._outcomes.sort(key=lambda outcome: (outcome.index is None, outcome.index or 0))
-        path = folder.path if (folder := self._folder or self._spare) else None
+        path = folder.path if folder else None
         return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path, history=self._history)
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         assert self._folder
-        written = self._folder.write_own("summary.json", json.dumps(hide(summary, self._secrets), indent=2) + "\n")
+        written = self._folder.write_own("summary.json", json.dumps(hide(summary, self.secrets), indent=2) + "\n")
         if self._summary_mode is not None:
             with contextlib.suppress(OSError):  # The file system has no modes.
                 written.chmod(self._summary_mode)
@@ -313,7 +266,5 @@ class Recorder:
     def close(self) -> None:
         if self._progress:
             self._progress.close()
-        if self._spare:
-            self._spare.close()
         if self._events:
             self._events.close()

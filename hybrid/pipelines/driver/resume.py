@@ -1,6 +1,7 @@
 """Deciding which inputs an earlier run has finished, and saying why the others have to be done."""
 
 import dataclasses
+import itertools
 import os
 import sys
 import time
@@ -23,6 +24,7 @@ from hybrid.runs.fingerprint import value_id
 from hybrid.runs.folder import RunFolder, saved_state, stored_identity
 from hybrid.runs.ledger import Entry, Ledger
 from hybrid.runs.manifest import Manifest, Version, imported_digest
+from hybrid.runs.values import read_values
 from hybrid.runs.watched import Watcher
 from hybrid.runs.writes import take_writes, watch_writes
 
@@ -40,17 +42,23 @@ class Lookup:
     """How many equal inputs came before it."""
     outcome: Outcome | None = None
     """An earlier run's, if it still holds."""
+    entry: Entry | None = None
+    values: Iterable[Any] = ()
+    """That outcome's, where they are read lazily and it has none."""
     reason: str = NEW
 
 
 class Resume:
     """Writes nothing until `begin`, so it serves a dry run too."""
 
-    def __init__(self, graph: Graph, settings: Any, config: RunConfig, shared: Any, path: Path) -> None:
+    def __init__(self, graph: Graph, settings: Any, config: RunConfig, shared: Any, path: Path, is_lazy: bool) -> None:
+        self._is_lazy = is_lazy
+        self._tracks_names = bool(graph.sink) or any(spec.stateful for spec in graph.stages)
         self._graph, self._path, self._force = graph, path, config.force
-        self._has_settings = settings is not None
+        self._settings, self._has_settings = settings, settings is not None
         self._dependencies, self._watcher = Dependencies(spec.stage for spec in graph.stages), Watcher(path)
-        self._occurrences: Counter[int] = Counter()
+        self._seen: set[int] = set()
+        self._repeats: Counter[int] = Counter()
         self._folder: RunFolder | None = None
         self._manifest = manifest = Manifest.read(path)
         new = self._describe(settings, config.seed, shared)
@@ -82,7 +90,7 @@ class Resume:
             self._check_state(latest)
 
     @cached_property
-    def _ledger(self) -> Ledger:
+    def ledger(self) -> Ledger:
         return Ledger(self._path)
 
     def _describe(self, settings: Any, seed: int, shared: Any) -> Version:
@@ -96,6 +104,8 @@ class Resume:
             parts[name] = value_id([found.code[name] for found in reached.values() if name in found.code])
         self._names = set().union(*(found.names for found in reached.values()))
         self._imports_by_name = any(found.imports_by_name for found in reached.values())
+        if graph.sink:
+            parts["the output format"] = self._dependencies.of(tuple(graph.sink)).digest
         ignored = {}
         if settings is None:
             wiring = [(spec.name, spec.after, spec.join) for spec in graph.stages]
@@ -148,13 +158,25 @@ class Resume:
         manifest.versions = [*(old for old in manifest.versions if old is not self._version), self._version]
         manifest.running_since = time.time()
         manifest.write(self._path)
-        self._ledger.open_for_adding()
+        self.ledger.open_for_adding()
         folder.outputs.protect(self._files)
         take_writes()
         watch_writes(self.watched)
         if self._imports_by_name:
             # A stage that runs in this process may be given a module that is loaded already.
             self.imported(source.users_modules(list(sys.modules)))
+
+    def cache_versions(self, shared: Any, seed: int) -> dict[str, str]:
+        """For each stage with a cache, a digest of all that its results depend on besides its item."""
+        versions = {}
+        for spec in [spec for spec in self._graph.stages if spec.cache is True]:
+            needs = [need for need in spec.needs if isinstance(need, Path)]
+            reached = self._dependencies.of([spec.stage, spec.per_item, needs, shared, seed, self._settings])
+            files = self._watcher.snapshot(reached.names)
+            # Which modules it imports is known only for the pipeline as a whole.
+            token = self._version.token if reached.imports_by_name else None
+            versions[spec.name] = value_id([reached.digest, reached.code, sorted(files.items()), token])
+        return versions
 
     def imported(self, modules: Iterable[str]) -> None:
         """Workers say what they have imported, which catches an import by a computed name."""
@@ -172,7 +194,8 @@ class Resume:
     def look_up(self, index: int, name: str, given: Input) -> Lookup:
         token = self._version.token
         if given.id is not None:
-            lookup = Lookup(value_id([token, given.id, None]), None, None)
+            named = value_id([token, name])[:16] if given.name and self._tracks_names else None
+            lookup = Lookup(value_id([token, given.id, None]), named, None)
         else:
             reached = self._dependencies.of([token, None, given.value], with_contents=True)
             reached.names.discard(token)
@@ -182,15 +205,20 @@ class Resume:
             earlier = self._count(reached.digest)
             named = value_id([token, name])[:16] if isinstance(given.value, PurePath) else None
             lookup = Lookup(value_id([reached.digest, earlier]) if earlier else reached.digest, named, reached, earlier)
-        entry = self._ledger.find(lookup.id)
+        entry = self.ledger.find(lookup.id)
         if self._version.from_first_release and lookup.reached:
             entry = self._migrated(entry, lookup, given)
         if entry:
             lookup.reason = self._objection(entry, lookup) or self._recall(entry, lookup, index, name)
+            lookup.entry = entry if lookup.outcome else None
         elif self._force or self.changes:
             lookup.reason = "--force was given" if self._force else self.what_changed
-        elif lookup.named in self._ledger.names:
+        elif lookup.named in self.ledger.names:
             lookup.reason = "it has changed"
+        if not lookup.outcome and (entry.is_counted if entry else lookup.named in self.ledger.counted_names):
+            error = f"{lookup.reason}, but a saved state already includes it; --force starts again"
+            lookup.outcome = Outcome(index=index, name=name, status="failed", error=error, resumed=True)
+            lookup.entry = entry
         return lookup
 
     def _note_inputs(self, names: Iterable[str | Path]) -> None:
@@ -205,8 +233,11 @@ class Resume:
     def _count(self, digest: str) -> int:
         """Equal inputs to a random stage have results of their own."""
         key = int(digest[:15], 16)
-        self._occurrences[key] += 1
-        return self._occurrences[key] - 1
+        if key not in self._seen:
+            self._seen.add(key)
+            return 0
+        self._repeats[key] += 1
+        return self._repeats[key]
 
     def _migrated(self, entry: Entry | None, lookup: Lookup, given: Input) -> Entry | None:
         """The first release's entry for an input, entered again with the id and the digest that it has now."""
@@ -215,11 +246,11 @@ class Resume:
         assert lookup.reached
         if not entry and (lookup.earlier or not lookup.reached.is_plain):
             # It entered equal inputs under one id.
-            entry = self._ledger.find(first_release_id([self._version.token, None, given.value]) or "", lookup.earlier)
+            entry = self.ledger.find(first_release_id([self._version.token, None, given.value]) or "", lookup.earlier)
         if entry and entry.depends is None:
             renewed = dataclasses.replace(entry, id=lookup.id, depends=self._depends(lookup))
             if renewed != entry and self._folder:
-                self._ledger.add(renewed)
+                self.ledger.add(renewed)
             return renewed
         return entry
 
@@ -233,19 +264,28 @@ class Resume:
 
     def _objection(self, entry: Entry, lookup: Lookup) -> str | None:
         limit = self._graph.scope_limit
-        if entry.status != "done" and (limit is None or limit > (entry.time_limit or 0)):
+        if entry.status == "partial":
+            return f"some of its {self._graph.row_unit}s failed"
+        if entry.error:
+            return f"it failed with {entry.error}"
+        if entry.status != "done" and not entry.is_counted and (limit is None or limit > (entry.time_limit or 0)):
             return "it has a longer time limit"
         if entry.depends != self._depends(lookup):
             return "it has changed"
-        if name := self._ledger.changed_artifact(entry):
+        if name := self.ledger.changed_artifact(entry):
             return f"its file {name} is missing or edited"
         return None
 
     def _recall(self, entry: Entry, lookup: Lookup, index: int, name: str) -> str:
         try:
-            values = tuple(codec.decode(entry.values))
+            stored = self._path / entry.results if entry.results else None
+            found = read_values(stored) if stored else iter(codec.decode(entry.values))
+            # One value shows whether their classes are still there.
+            values = tuple(itertools.islice(found, 1) if self._is_lazy and stored else found)
         except codec.NotPlainError as error:
             return str(error)
+        if self._is_lazy:
+            lookup.values, values = read_values(stored) if stored else values, ()
         status: Any = entry.status
         recorded: dict[str, Any] = {"values": values, "stage": entry.stage, "seconds": entry.seconds}
         lookup.outcome = Outcome(index=index, name=name, status=status, resumed=True, **recorded)
@@ -253,20 +293,13 @@ class Resume:
             self._folder.outputs.claim(entry.files)
         return ""
 
-    def record(self, lookup: Lookup, outcome: Outcome, files: dict[str, str]) -> None:
-        """Raises NotPlainError if the ledger cannot hold the results.
-
-        The files that the input names are looked at only now, since a stage may have written one of them.
-        """
-        values, limit = codec.encode(list(outcome.values)), self._graph.scope_limit
-        facts = outcome.stage, outcome.seconds, limit, self._depends(lookup), lookup.named
-        self._ledger.add(Entry(lookup.id, outcome.status, values, files, *facts))
-
-    def flush(self, durably: bool) -> None:
-        self._ledger.flush(durably)
+    def entry(self, lookup: Lookup, **facts: Any) -> Entry:
+        """The files that the input names are looked at only now, since a stage may have written one of them."""
+        limit = self._graph.scope_limit
+        return Entry(lookup.id, time_limit=limit, depends=self._depends(lookup), named=lookup.named, **facts)
 
     def close(self) -> None:
-        self._ledger.close()
+        self.ledger.close()
         if self._folder:
             self._note_own_writes()
             self._manifest.running_since = None

@@ -11,7 +11,21 @@ from hybrid.pipelines.graph import Graph, StageSpec
 from hybrid.pipelines.scheduler.allocation import Allocation, StageAllocation
 from hybrid.pipelines.scheduler.messages import Call, Lost, Ready, ReplicaId, Returned, WorkerEvent
 
-_COPIED = ("name", "after", "source", "local", "gpus", "memory", "batch", "wait", "join", "weight", "gang", "stateful")
+_COPIED: tuple[str, ...] = (
+    "name",
+    "after",
+    "source",
+    "local",
+    "gpus",
+    "memory",
+    "batch",
+    "wait",
+    "join",
+    "weight",
+    "gang",
+    "stateful",
+)
+_COPIED += ("closes", "save_every", "reads_cache_of")
 _BOUNDLESS = Machine(1 << 16, (Node(1 << 12, 1 << 60),))
 
 
@@ -71,12 +85,16 @@ class Trace:
         self._free_since[event.replica] = now
         sizes = [envelope.size for result in event.results for envelope in result.outputs]
         fields: dict[str, Any] = {
-            "items": sum(not result.done for result in event.results),
+            "items": sum(not (result.done or result.stream is not None) for result in event.results),
             "seconds": round(event.seconds, 6),
             "overhead": round(now - began - event.seconds, 6),
             "outputs": len(sizes),
             "bytes": sum(sizes),
         }
+        if call.streams or any(result.stream is not None for result in event.results):
+            fields["streams"] = True
+        if call.is_checkpoint:
+            fields["checkpoint"] = True
         if call.key is not None:
             keys = self._keys.setdefault(event.replica.stage, {})
             fields |= {"key": keys.setdefault(call.key, len(keys)), "cold": call.cold}
@@ -89,10 +107,11 @@ class Trace:
         """Count the driver's own time since `begin_work` or the last count, by what it grows with."""
         wall, cpu = self._wall, self._cpu
         self.begin_work()
-        # Inputs and results wait for the disk. Any other wait is for a core, of which a larger machine has more.
+        # Reading an input may wait for a disk. Any other wait is for a core, of which a larger machine has more.
         self._driver[f"{on}_seconds"] += self._wall - wall if on == "input" else self._cpu - cpu
 
-    def end(self) -> None:
+    def end(self, writer_seconds: float) -> None:
+        self._driver["writer_seconds"] = writer_seconds
         self._log("driver", **{name: round(seconds, 6) for name, seconds in self._driver.items()})
 
 

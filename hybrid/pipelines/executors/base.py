@@ -21,7 +21,8 @@ class Executor(Protocol):
 
     def call(self, call: Call) -> None: ...
 
-    def kill(self, replica: ReplicaId) -> None: ...
+    def kill(self, replica: ReplicaId) -> str:
+        """Returns what it has printed since its last reply, if that can be had at once."""
 
     def close(self) -> None:
         """End every worker that is left, and wait until it has gone."""

@@ -9,6 +9,7 @@ from hybrid.pipelines.executors.base import Executor, Mailbox
 from hybrid.pipelines.executors.inline import InlineExecutor
 from hybrid.pipelines.executors.process import ProcessExecutor
 from hybrid.pipelines.executors.ray import RayExecutor
+from hybrid.pipelines.executors.thread import ThreadExecutor
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.scheduler.allocation import Allocation
 from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, Ready, ReplicaId, Returned
@@ -29,8 +30,11 @@ class Gang:
         """Contiguous shares, as equal as can be. Their states are alike, so only the first member saves."""
         inputs, size = call.inputs, len(self.members)
         if inputs is None:
-            self._awaited = 1
-            return [call]
+            closing = [
+                dataclasses.replace(call, replica=member, save=False) for member in self.members[1:] if call.close
+            ]
+            self._awaited = 1 + len(closing)
+            return [call, *closing]
         self._awaited = size
         edges = [-(-len(inputs) * rank // size) for rank in range(size + 1)]
         return [
@@ -63,8 +67,10 @@ class Gang:
             first.gpu_samples += other.gpu_samples
             first.printed += other.printed
             first.wrote += other.wrote
+            first.log += other.log
             if isinstance(first.event, Returned) and isinstance(other.event, Returned):
                 first.event.results = [*first.event.results, *other.event.results]
+                first.event.save_fault = first.event.save_fault or other.event.save_fault
                 first.event.seconds = max(first.event.seconds, other.event.seconds)
         return [first]
 
@@ -99,6 +105,8 @@ class WorkerGroup:
         self.workers: dict[str, Executor] = {
             spec.name: local if spec.local else self.ray or self.inline for spec in graph.stages
         }
+        readers = ThreadExecutor(mailbox) if self.ray else self.inline
+        self.workers |= {spec.name: readers for spec in graph.stages if spec.reads_cache_of}
         self.live: set[ReplicaId] = set()
         self._gangs: dict[str, Gang] = {}
 
@@ -124,10 +132,10 @@ class WorkerGroup:
         for share in gang.deal(call) if gang else [call]:
             self.workers[call.replica.stage].call(share)
 
-    def kill(self, replica: ReplicaId) -> None:
-        for member in self._members(replica):
-            self.live.remove(member)
-            self.workers[replica.stage].kill(member)
+    def kill(self, replica: ReplicaId) -> str:
+        """Returns its last output."""
+        self.live.difference_update(members := self._members(replica))
+        return "".join(self.workers[replica.stage].kill(member) for member in members)
 
     def hear(self, reply: WorkerReply) -> list[WorkerReply]:
         """What a worker's report means for the scheduler. One that was killed may still be heard from."""

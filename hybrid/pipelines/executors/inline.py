@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -24,12 +25,14 @@ class InlineExecutor:
     def call(self, call: Call) -> None:
         self._tasks.append((call.replica, lambda: self._runners[call.replica].call(call)))
 
-    def kill(self, replica: ReplicaId) -> None:
-        del self._runners[replica]
+    def kill(self, replica: ReplicaId) -> str:
+        self._runners.pop(replica).loop.stop()
         self._tasks = deque(task for task in self._tasks if task[0] != replica)
+        return ""
 
     def close(self) -> None:
-        self._runners.clear()
+        for replica in list(self._runners):
+            self.kill(replica)
 
     @property
     def next_stage(self) -> str | None:
@@ -38,5 +41,7 @@ class InlineExecutor:
     def step(self) -> None:
         """Do the oldest piece of work. The loop calls this when it has nothing else to do."""
         # Standard output is for results, as it is when the stage has a process of its own.
-        with contextlib.redirect_stdout(sys.stderr):
+        # In a stream's thread that would redirect the reader too.
+        is_alone = threading.current_thread() is threading.main_thread()
+        with contextlib.redirect_stdout(sys.stderr) if is_alone else contextlib.nullcontext():
             self._mailbox.put(self._tasks.popleft()[1]())

@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -15,7 +16,9 @@ from hybrid.accelerators.environment import worker_environment
 from hybrid.cluster.processes import python_command
 from hybrid.pipelines.executors.base import Mailbox, PayloadLostError
 from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, ReplicaId
-from hybrid.pipelines.worker.runner import WorkerReply, fault_of
+from hybrid.pipelines.worker.outputs import fault_of
+from hybrid.pipelines.worker.printed import tail
+from hybrid.pipelines.worker.runner import WorkerReply
 from hybrid.pipelines.worker.serialization import Serialized, with_payloads
 from hybrid.pipelines.worker.spec import WorkerSpec
 
@@ -31,11 +34,13 @@ class _Child:
         self._replica, self._mailbox = replica, mailbox
         self.requests: SimpleQueue[Any] = SimpleQueue()
         ours, theirs = socket.socketpair()
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as the child.
         with theirs:
             self._process = subprocess.Popen(
                 [*python_command("hybrid.pipelines.worker.child"), *map(str, (theirs.fileno(), os.getpid(), nice))],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=self.output,
+                stderr=self.output,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | worker_environment(threads, gpus=0),
                 process_group=0,  # Ctrl-C is for the driver alone, and a kill takes the stage's own children too.
@@ -93,10 +98,12 @@ class ProcessExecutor:
     def call(self, call: Call) -> None:
         self._children[call.replica].requests.put(call)
 
-    def kill(self, replica: ReplicaId) -> None:
+    def kill(self, replica: ReplicaId) -> str:
         child = self._children.pop(replica)
         child.kill()
         self._dying = [child, *(other for other in self._dying if not other.has_gone())]
+        with child.output:
+            return tail(child.output.fileno())
 
     def close(self) -> None:
         for replica in list(self._children):

@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 
 from hybrid.accelerators.environment import worker_environment
 from hybrid.cluster.machine import Machine
+from hybrid.cluster.nodes import is_gone
 from hybrid.cluster.ray_internals import call_with_two_results, prefer_node
 from hybrid.cluster.requirements import Requirement, check_nodes
+from hybrid.cluster.reservation import Reservation
 from hybrid.cluster.session import Session
 from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.executors.base import Mailbox, PayloadLostError
-from hybrid.pipelines.executors.node_placement import Assignment, NodePlacer
+from hybrid.pipelines.executors.node_placement import LEAST_CPU, Assignment, NodePlacer
 from hybrid.pipelines.graph import Graph
 from hybrid.pipelines.scheduler.allocation import Allocation
 from hybrid.pipelines.scheduler.messages import Call, Died, Fault, Lost, Ready, ReplicaId, SetupFailed
 from hybrid.pipelines.worker.actor import Replica, Slot, envelopes_for_stages
-from hybrid.pipelines.worker.runner import WorkerReply, fault_of
+from hybrid.pipelines.worker.outputs import fault_of
+from hybrid.pipelines.worker.printed import last_words
+from hybrid.pipelines.worker.runner import WorkerReply
 from hybrid.pipelines.worker.serialization import Serialized, with_payloads
 from hybrid.pipelines.worker.spec import WorkerSpec
 
@@ -50,10 +54,17 @@ class Stored(NamedTuple):
 @dataclass
 class _Actor:
     handle: Any
-    placed: "Future[None]"
+    placed: "Future[tuple[str, str]]"
     launched: float
     pending: deque[tuple["Future[WorkerReply]", Any]] = field(default_factory=deque)
     """Each call in flight, with the block that it will return."""
+    is_silent: bool = False
+    """It has died, so its last output has not been sent."""
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Its node and its output's file, or nothing while it waits for a node."""
+        return self.placed.result() if self.placed.done() and not self.placed.exception() else ("", "")
 
 
 class RayExecutor:
@@ -73,6 +84,12 @@ class RayExecutor:
         self._specs: dict[str, Any] = {}
         self._rendezvous: dict[str, Any] = {}
         self.when_connected: Callable[[], None] = lambda: None
+        self.when_node_lost: Callable[[str], None] = lambda node: None
+        self.when_output_comes: Callable[[ReplicaId, str], None] = lambda replica, text: None
+        self.left_out: set[str] = set()
+        self._held = 0
+        self._probing: set[str] = set()
+        self._reservation: Reservation | None = None
         self._booting = False
         self._failure: Fault | None = None
         self._ray: Any = None
@@ -82,10 +99,10 @@ class RayExecutor:
         return self._booting and not (self._ray or self._failure)
 
     def launch(self, replica: ReplicaId, worker_spec: WorkerSpec, state: bytes | None) -> None:
-        if self._ray:
-            self._create(replica, worker_spec, state)
-            return
         self._waiting[replica] = functools.partial(self._create, replica, worker_spec, state)
+        if self._ray:
+            self._create_waiting(replica)
+            return
         if not self._booting:
             self._booting = True
             try:
@@ -138,8 +155,47 @@ class RayExecutor:
         self._ray = ray
         self._class: Any = ray.remote(Replica)
         self.when_connected()
-        while self._waiting:
-            self._waiting.pop(next(iter(self._waiting)))()
+        self._create_waiting(*self._waiting)
+
+    def _is_essential(self, stage: str, number: int) -> bool:
+        """Whether it is in the least set of replicas that can finish a run."""
+        return number == 0 or self._graph[stage].source or self._graph[stage].gang
+
+    @functools.cached_property
+    def _scarce(self) -> dict[tuple[str, int], dict[str, float]]:
+        """The GPUs and memory of the essential replicas. Jobs that each held a part of theirs could wait for ever."""
+        bundles = {}
+        for spec in [] if self._session.is_private else self._graph.stages:
+            resources = self._allocation.stages[spec.name]
+            wanted = {name: amount for name, amount in (("GPU", resources.gpus), ("memory", spec.memory)) if amount}
+            for number in range(resources.least * resources.members if wanted and not spec.local else 0):
+                if self._is_essential(spec.name, number):
+                    bundles[spec.name, number] = wanted | {"CPU": LEAST_CPU}
+        # Memory alone is held for a run's whole length, and would keep the GPUs' reservation from ever ending.
+        on_gpus = {place: bundle for place, bundle in bundles.items() if "GPU" in bundle}
+        return chosen if len(chosen := on_gpus or bundles) > 1 else {}
+
+    def _create_waiting(self, *replicas: ReplicaId) -> None:
+        for replica in replicas:
+            if (replica.stage, 0) in self._scarce:
+                if not self._reservation:
+                    self._reservation = Reservation(self._scarce, functools.partial(self._mailbox.put, self._reserved))
+                if not self._reservation.is_ready:
+                    continue
+            self._waiting.pop(replica)()
+
+    def _reserved(self) -> None:
+        self._create_waiting(*self._waiting)
+
+    def held_by_others(self) -> int:
+        """The cluster's cores that other jobs hold."""
+        if not self._ray:
+            return 0
+        ours = sum(self._placer[replica].cpu for replica, actor in self._actors.items() if actor.placed.done())
+        taken = self._ray.cluster_resources().get("CPU", 0) - self._ray.available_resources().get("CPU", 0)
+        # Ray's count lags, so what a run has just given back may look like another's for a moment.
+        self._held, held = round(taken - ours), min(self._held, round(taken - ours))
+        return max(0, int(held))
 
     def resize(self, machine: Machine, allocation: Allocation) -> None:
         self._placer.resize(machine, allocation)
@@ -147,20 +203,27 @@ class RayExecutor:
 
     def _create(self, replica: ReplicaId, worker_spec: WorkerSpec, state: bytes | None) -> None:
         resources, stage = worker_spec.resources, replica.stage
-        strategy: Any = "DEFAULT"
-        if resources.gpus:
-            assignment = self._placer.assign(replica, Assignment("", resources.cores, 0))
+        memory = 0 if self._session.is_private else self._graph[stage].memory
+        is_essential = self._is_essential(stage, replica.number) and not self._session.is_private
+        placement: dict[str, Any] = {}
+        if self._reservation and (stage, replica.number) in self._scarce:
+            assignment = self._placer.assign(replica, Assignment("", resources.cores, LEAST_CPU, memory))
+            placement["scheduling_strategy"] = self._reservation.strategy((stage, replica.number))
+        elif resources.gpus:
+            assignment = self._placer.assign(replica, Assignment("", resources.cores, 0, memory))
+            if self.left_out:
+                placement["label_selector"] = {"ray.io/node-id": f"!in({','.join(self.left_out)})"}
         else:
-            assignment = self._placer.choose(replica, resources.cores, time.monotonic())
+            assignment = self._placer.choose(replica, resources.cores, memory, is_essential, time.monotonic())
             if assignment.node:
-                strategy = prefer_node(assignment.node)
+                placement["scheduling_strategy"] = prefer_node(assignment.node)
         handle = self._class.options(
             num_cpus=assignment.cpu,
             num_gpus=resources.gpus,
-            memory=None if self._session.is_private else self._graph[stage].memory or None,
+            memory=memory or None,
             runtime_env={"env_vars": worker_environment(resources.threads, resources.gpus)},
-            scheduling_strategy=strategy,
             enable_task_events=False,
+            **placement,
         ).remote()
         self._actors[replica] = _Actor(handle, handle.placed.remote().future(), time.monotonic())
         if resources.members > 1 and replica.number == 0:
@@ -201,9 +264,12 @@ class RayExecutor:
                 continue
             if isinstance(event := future.result().event, Ready):
                 self._placer.arrived(replica, event.node if self._allocation.is_cluster else "")
+            elif isinstance(event, SetupFailed):
+                event.node = self._node_of(replica)
+                self._placer.died(replica, False, time.monotonic())
             for envelope in envelopes_for_stages(future.result(), is_last=False):
                 if isinstance(envelope.payload, int):
-                    envelope.payload = Stored(block, envelope.payload)
+                    envelope.payload, envelope.nodes = Stored(block, envelope.payload), (self._node_of(replica),)
             self._mailbox.put(future.result())
 
     def _mishap(self, replica: ReplicaId, error: BaseException) -> Lost | Died:
@@ -212,23 +278,68 @@ class RayExecutor:
             return Lost(replica)
         with_node = isinstance(error, exceptions.ActorUnavailableError | exceptions.ObjectLostError)
         self._placer.died(replica, with_node, time.monotonic())
-        return Died(replica, _death(error))
+        self._actors[replica].is_silent = True
+        self._probe(node := self._node_of(replica))
+        return Died(replica, _death(error), node)
+
+    def _node_of(self, replica: ReplicaId) -> str:
+        return self._actors[replica].place[0] or self._placer[replica].node
+
+    def _probe(self, name: str) -> None:
+        """A worker has died, and its node may have too."""
+        nodes = self._session.machine.nodes
+        if len(nodes) > 1 and name not in self._probing and (node := next((n for n in nodes if n.id == name), None)):
+            self._probing.add(name)
+
+            def probe() -> None:
+                if is_gone(node):
+                    self._mailbox.put(lambda: self.when_node_lost(name))
+                self._probing.remove(name)
+
+            threading.Thread(target=probe, daemon=True).start()
 
     def unplaced(self) -> set[str]:
-        """The stages that Ray has kept waiting for suspiciously long."""
+        """The stages that cannot work, since Ray has kept them waiting for suspiciously long."""
         cutoff = time.monotonic() - _PLACEMENT_PATIENCE
-        return {
-            replica.stage
-            for replica, actor in self._actors.items()
-            if actor.launched < cutoff and not actor.placed.done()
-        }
+        late = [
+            replica for replica, actor in self._actors.items() if actor.launched < cutoff and not actor.placed.done()
+        ]
+        late += self._waiting if self._reservation and self._reservation.asked < cutoff else ()
+        return {replica.stage for replica in late if self._is_essential(replica.stage, replica.number)}
 
-    def kill(self, replica: ReplicaId) -> None:
+    def kill(self, replica: ReplicaId) -> str:
+        words = ""
         if self._waiting.pop(replica, None) is None:
             self._placer.leave(replica)
-            self._ray.kill(self._actors.pop(replica).handle)
+            actor = self._actors.pop(replica)
+            words = self._last_words(replica, *actor.place) if actor.is_silent or actor.pending else ""
+            self._ray.kill(actor.handle)
+        is_last = self._reservation and (replica.stage, 0) in self._scarce
+        if is_last and not any((other.stage, 0) in self._scarce for other in (*self._actors, *self._waiting)):
+            self._end_reservation()
+        return words
+
+    def _end_reservation(self) -> None:
+        assert self._reservation
+        self._reservation.close()
+        self._reservation = None
+
+    def _last_words(self, replica: ReplicaId, node: str, path: str) -> str:
+        """From another machine they come later, and go only to the log."""
+        if (words := last_words(path) if path else "") is not None or node in self.left_out:
+            return words or ""
+        read = self._ray.remote(last_words).options(num_cpus=0, max_retries=0, scheduling_strategy=prefer_node(node))
+
+        def hear(answer: "Future[str | None]") -> None:
+            if not answer.exception():
+                self._mailbox.put(lambda: self.when_output_comes(replica, answer.result() or ""))
+
+        read.remote(path).future().add_done_callback(hear)
+        return ""
 
     def close(self) -> None:
+        for actor in self._actors.values():
+            actor.pending.clear()
         for replica in [*self._waiting, *self._actors]:
             self.kill(replica)
 

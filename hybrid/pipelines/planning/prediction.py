@@ -28,6 +28,8 @@ class Prediction:
     """The makespan, as `wall_seconds` in `summary.json` counts it."""
     stages: dict[str, StageUse]
     driver_busy: float
+    driver_cores: float
+    """The cores of such work that one driver could keep busy, with calls of this size."""
     cpus_per_gpu: float | None
     """The cores that keep one GPU fed, with the accelerator stage's own. None if no stage is on a GPU."""
     assumptions: tuple[str, ...]
@@ -35,6 +37,7 @@ class Prediction:
     def __repr__(self) -> str:
         width = max(len("stage"), *map(len, self.stages))
         machine = f"{counted(self.cpus, 'core')} and {counted(self.gpus, 'GPU')}"
+        reach = round(float(f"{self.driver_cores:.2g}"))
         lines = [
             f"Prediction, not a measurement: {self.items:,} {self.unit} on {machine}",
             "",
@@ -49,6 +52,7 @@ class Prediction:
             ),
             "",
             f"utilisation: {', '.join(self._utilisation())}",
+            f"one driver can keep about {counted(reach, 'core')} busy with this work",
         ]
         if self.cpus_per_gpu is not None:
             needed = counted(math.ceil(self.cpus_per_gpu * self.gpus), "core")

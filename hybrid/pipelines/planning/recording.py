@@ -1,7 +1,7 @@
 """Reading from a run folder what a replay needs."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,9 @@ class Recording:
     """The run's `start` event, which describes its wiring."""
     services: dict[str, Service]
     """Of the stages that finished any item."""
+    calls: Counter[str]
+    """By stage. An item that gives a stream takes several."""
+    save_seconds: dict[str, float]
     startup: dict[str, float]
     """Each stage's seconds from launch to ready, once Ray is up."""
     crowd: int
@@ -62,7 +65,9 @@ def read_recording(folder: Path) -> Recording:
 
 def _read(events: Iterable[Event]) -> Recording:
     latest: dict[str, Event] = {}
-    samples, startups = defaultdict(list), defaultdict(list)
+    samples: defaultdict[str, list[Sample]] = defaultdict(list)
+    startups, saves, calls = defaultdict(list), defaultdict(list), Counter[str]()
+    unfinished: dict[str, Counter[str]] = {}
     launched: dict[tuple[str, int], float] = {}
     fresh: set[tuple[str, int]] = set()
     progress: list[float] = []
@@ -82,16 +87,31 @@ def _read(events: Iterable[Event]) -> Recording:
             startups[who[0]].append(event["t"] - max(launched.pop(who), since))
             latest["before"] = event
             fresh.add(who)
-        elif kind == "call" and event["items"]:
-            measured = (event[name] for name in ("items", "seconds", "overhead", "outputs", "bytes"))
-            samples[who[0]].append(Sample(*measured, event.get("key"), event.get("cold", who in fresh)))  # type: ignore[call-arg]
+        elif kind == "call" and event.get("checkpoint"):
+            saves[who[0]].append(event["seconds"])
+        elif kind == "call" and (event["items"] or event.get("streams")):
+            # The calls that one item's stream took count as one, and an event in a long log stands for several.
+            weight = event.get("weight", 1)
+            calls[who[0]] += weight
+            sums = unfinished.pop(who[0], Counter())
+            sums.update({name: event[name] * weight for name in ("seconds", "outputs", "bytes")})
+            if not event["items"]:
+                unfinished[who[0]] = sums
+                continue
+            measured = sums["seconds"] / weight, event["overhead"], sums["outputs"] // weight, sums["bytes"] // weight
+            sample = Sample(event["items"], *measured, event.get("key"), event.get("cold", who in fresh))
+            samples[who[0]] += [sample] * weight
             fresh.discard(who)
         elif kind == "figures":
             progress += [event["figures"][name] for name in _goal(latest) if name in event["figures"]]
+    readers = {stage["name"] for stage in latest["start"]["stages"] if stage.get("reads_cache_of")}
     has_goal = len(progress) > 1 and progress[-1] > progress[0]
     return Recording(
-        start=latest["start"],
-        services={stage: Service(calls) for stage, calls in samples.items()},
+        start=dict(latest["start"])
+        | {"stages": [stage for stage in latest["start"]["stages"] if stage["name"] not in readers]},
+        services={stage: Service(found) for stage, found in samples.items() if stage not in readers},
+        calls=calls,
+        save_seconds={stage: statistics.fmean(seconds) for stage, seconds in saves.items()},
         startup={stage: statistics.median(seconds) for stage, seconds in startups.items()},
         crowd=crowd,
         boot=latest.get("joined", latest["start"])["t"],

@@ -17,7 +17,7 @@ from hybrid.pipelines.planning.simulator import Crowding, DriverCosts, Simulator
 from hybrid.pipelines.scheduler.allocation import Allocation, allocate
 from hybrid.runs.config import Positional, unknown_setting
 
-_MOST_CPUS, _MOST_GPUS, _MOST_ITEMS = 10_000, 1_000, 3_000_000
+_MOST_CPUS, _MOST_GPUS, _MOST_ITEMS = 20_000, 1_000, 3_000_000
 # As measured on an AMD EPYC. They stand in where a run has not recorded its own.
 _USUAL_COSTS = DriverCosts(boot=3.0, launch=0.01, call=0.001, input=0.0002)
 _FEW_CALLS = 10
@@ -82,6 +82,7 @@ def replay(config: PlanConfig) -> Prediction:
         seconds=simulator.now,
         stages=dict(_uses(simulator, placed)),
         driver_busy=simulator.driver_seconds / simulator.now,
+        driver_cores=core_seconds / max(simulator.driver_seconds, simulator.writer_seconds, 1e-9),
         cpus_per_gpu=core_seconds / gpu_seconds if gpu_seconds else None,
         assumptions=tuple(_assumptions(recording, placed, costs, round(amount), config.gpu_speedup)),
     )
@@ -113,6 +114,8 @@ def _graph(recording: Recording, overrides: dict[str, Any]) -> Graph:
         stand_in = _StandIn()
         if stage["stateful"]:
             vars(stand_in).update(save=None, restore=None)
+        if stage.get("closes"):
+            vars(stand_in).update(close=stand_in)
         service = recording.services.get(name)
         stages.append(
             StageSpec(
@@ -120,6 +123,7 @@ def _graph(recording: Recording, overrides: dict[str, Any]) -> Graph:
                 after=tuple(stage["after"]),
                 # Times hold only for the threads that they were measured with.
                 cpus=stage["cores"],
+                save_every=stage.get("save_every", 0),
                 replicas=overrides.get(name) or _replicas(stage, service.items if service else 0),
                 key=stand_in if service and next(service.keys()) is not None else None,
                 queue=Queue(**queue, score=stand_in if queue["keep"] == "best" else None),
@@ -171,6 +175,8 @@ def _models(
             recording.crowd
         )
         models[name] = StageModel(service, max(startup, 0), fan_out, faster, max(1, round(service.items * scale)))
+        models[name].save_seconds = recording.save_seconds.get(name, 0.0)
+        models[name].chunks = round(recording.calls[name] / service.calls)
     return models
 
 
@@ -187,9 +193,10 @@ def _driver_costs(recording: Recording, inputs: int) -> DriverCosts:
         return _USUAL_COSTS
     if not (spent := recording.driver):
         return _USUAL_COSTS._replace(boot=recording.boot)
-    calls = sum(service.calls for service in recording.services.values())
+    calls = recording.calls.total()
     launch = spent["launch_seconds"] / recording.launches
-    return DriverCosts(recording.boot, launch, spent["call_seconds"] / calls, spent["input_seconds"] / inputs)
+    commit = spent.get("writer_seconds", 0) / inputs
+    return DriverCosts(recording.boot, launch, spent["call_seconds"] / calls, spent["input_seconds"] / inputs, commit)
 
 
 def _uses(simulator: Simulator, placed: Allocation) -> Iterator[tuple[str, StageUse]]:

@@ -15,6 +15,7 @@ from hybrid.pipelines.scheduler.allocation import Allocation
 from hybrid.pipelines.scheduler.messages import (
     Admitted,
     Call,
+    Checkpoint,
     Envelope,
     Finish,
     InputEnded,
@@ -22,6 +23,7 @@ from hybrid.pipelines.scheduler.messages import (
     Launch,
     Ready,
     ReplicaId,
+    Resolved,
     Result,
     Returned,
 )
@@ -37,6 +39,8 @@ class DriverCosts(NamedTuple):
     launch: float
     call: float
     input: float
+    commit: float = 0.0
+    """For each input, in the writer's thread."""
 
 
 class Crowding(NamedTuple):
@@ -57,6 +61,9 @@ class StageModel:
     speedup: float = 1.0
     calls_left: int = 0
     """For a source."""
+    save_seconds: float = 0.0
+    chunks: int = 1
+    """The calls that an item takes, if it gives a stream."""
     work: float = 0.0
     """The seconds spent on items so far, without warm-ups."""
     keys: Iterator[int | None] = field(init=False)
@@ -66,8 +73,8 @@ class StageModel:
         self.keys = self.service.keys()
 
     def outputs(self) -> int:
-        """Whole numbers whose mean is `fan_out`."""
-        count, self._owed = divmod(self._owed + self.fan_out, 1)
+        """Whole numbers whose mean, over an item's calls, is `fan_out`."""
+        count, self._owed = divmod(self._owed + self.fan_out / self.chunks, 1)
         return int(count)
 
 
@@ -84,7 +91,9 @@ class Simulator:
     ) -> None:
         self._crowding = crowding
         self.scheduler = Scheduler(graph, allocation)
-        self.now = self.driver_seconds = 0.0
+        self.now = self.driver_seconds = self.writer_seconds = self._written_at = 0.0
+        self._streams: dict[int, tuple[int, float]] = {}
+        """For each open stream, the calls that it has had and the seconds that each takes."""
         self.most_replicas: Counter[str] = Counter()
         self._graph, self._models, self._costs = graph, models, costs
         self._specs = {spec.name: spec for spec in graph.stages}
@@ -114,7 +123,12 @@ class Simulator:
                         self._launch(replica)
                     case Kill(replica):
                         del self._free_at[replica]
+                    case Resolved():
+                        self._commit(1)
+                    case Checkpoint(resolved):
+                        self._commit(len(resolved))
                     case Finish():
+                        self.now = max(self.now, self._written_at)
                         return
             if scheduler.wants_input():
                 deadline = self.now + _ADMISSION_SECONDS
@@ -135,6 +149,10 @@ class Simulator:
         self.now += seconds
         self.driver_seconds += seconds
 
+    def _commit(self, inputs: int) -> None:
+        self.writer_seconds += (seconds := inputs * self._costs.commit)
+        self._written_at = max(self._written_at, self.now) + seconds
+
     def _post(self, time: float, event: Ready | Returned) -> None:
         self._free_at[event.replica] = time
         heapq.heappush(self._agenda, (time, next(self._serials), event))
@@ -153,7 +171,13 @@ class Simulator:
         spec, model = self._specs[call.replica.stage], self._models.get(call.replica.stage)
         count = 0 if call.inputs is None else 1 if spec.source else len(call.inputs)
         event, overhead = Returned(call.replica, 0.0), 0.0
-        if not model or not count or (spec.source and model.calls_left <= 0):
+        if model and call.is_checkpoint:
+            event.seconds = model.save_seconds
+        elif model and call.streams:
+            first, *others = call.streams
+            event.seconds, overhead = self._streams[first][1], model.service.overhead
+            event.results = [self._chunk(spec, model, first), *(Result(stream=number) for number in others)]
+        elif not model or not count or (spec.source and model.calls_left <= 0):
             outputs = [Envelope(None)] if self._graph.carries_parts(spec.name) else []
             event.results = [Result(outputs, done=spec.source) for _ in range(count)]
         else:
@@ -161,11 +185,23 @@ class Simulator:
             model.calls_left -= 1
             event.seconds = model.service.seconds(key, count) / model.speedup
             model.work += event.seconds
+            event.seconds /= count * model.chunks if model.chunks > 1 else 1
+            each = event.seconds
             if call.cold or call.replica in self._fresh:
                 self._fresh.discard(call.replica)
                 event.seconds += model.service.warm_up(key)
             event.results, overhead = [self._result(spec, model) for _ in range(count)], model.service.overhead
+            if model.chunks > 1:
+                numbers = [next(self._serials) for _ in range(count)]
+                self._streams |= dict.fromkeys(numbers, (0, each))
+                event.results = [self._chunk(spec, model, numbers[0]), *(Result(stream=one) for one in numbers[1:])]
         self._post(max(self.now, self._free_at[call.replica]) + event.seconds + overhead, event)
+
+    def _chunk(self, spec: StageSpec, model: StageModel, stream: int) -> Result:
+        result, (calls, seconds) = self._result(spec, model), self._streams.pop(stream)
+        if calls + 1 < model.chunks:
+            result.stream, self._streams[stream] = stream, (calls + 1, seconds)
+        return result
 
     def _result(self, spec: StageSpec, model: StageModel) -> Result:
         if spec.name in self._last:
@@ -174,8 +210,6 @@ class Simulator:
         if join := self._joins.get(spec.name):
             has_keys = join.key and join.name in self._models
             result.whole = Envelope(None, keys={join.name: next(self._models[join.name].keys)} if has_keys else None)
-            for part in result.outputs:
-                part.digest = str(next(self._serials))
         return result
 
     def _parcel(self, producer: str, size: int) -> Envelope:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hybrid.cluster.machine import Machine
@@ -51,6 +51,9 @@ class Allocation:
     """Nodes may come and go."""
     queue_bytes: float = math.inf
     """What all queues together may hold before Ray would have to spill to disk."""
+    node_cores: dict[str, int] = field(default_factory=dict)
+    """Empty for a single node, and where `--cpus` claims more cores than the nodes have."""
+    gpu_nodes: frozenset[str] = frozenset()
 
 
 def allocate(graph: Graph, machine: Machine, serial: bool = False, local_cpus: int | None = None) -> Allocation:
@@ -108,12 +111,15 @@ def _size(
         least = 1 if name in elastic else most[name]
         return StageAllocation(cores[name], gpus[name], least, share[name], most[name], elastic=name in elastic)
 
+    is_spread = len(machine.nodes) > 1 and machine.cpus <= sum(node.cpus for node in machine.nodes)
     return Allocation(
         machine.cpus,
         {name: resources_of(name) for name in most},
         is_cluster=any(node.id for node in machine.nodes),
         # The other half is for the items that calls are working on.
         queue_bytes=sum(node.store for node in machine.nodes) / 2 or math.inf,
+        node_cores={node.id: node.cpus for node in machine.nodes if is_spread},
+        gpu_nodes=frozenset(node.id for node in machine.nodes if node.gpus),
     )
 
 

@@ -46,11 +46,15 @@ class Autoscaler:
         ]
         # Ray places GPU shares as they come, so the largest go first, as in placement.
         for stage in sorted(stages, key=lambda stage: -stage.resources.gpus):
-            while len(stage.replicas.all) < stage.resources.least and not stage.health.disabled:
+            while len(stage.replicas.all) < stage.resources.least and self._is_wanted(stage):
                 self._decisions.append(Launch(stage.replicas.launch(now).id))
         for stage in stages:
             while self._needs_replica(stage):
                 self._decisions.append(Launch(stage.replicas.launch(now).id))
+
+    def _is_wanted(self, stage: StageState) -> bool:
+        """A stage whose cache may hold every item waits for the first that it does not."""
+        return not stage.health.disabled and bool(stage.queue.items or not stage.cache_reader)
 
     def wake_times(self) -> list[float]:
         return [self._release_at(stage) for stage in self._stages]
@@ -67,11 +71,12 @@ class Autoscaler:
             or router.allocation.serial
             or router.graph.scoped
             or has_feedback
+            or stage.spec.closes
         ):
             return
-        is_starved = not (stage.queue.items or stage.replicas.busy or stage.replicas.starting) and any(
-            stage.replicas.launches.values()
-        )
+        is_starved = not (
+            stage.queue.items or stage.replicas.busy or stage.replicas.starting or stage.replicas.streaming
+        ) and any(stage.replicas.launches.values())
         stage.scaling.starved_since = min(stage.scaling.starved_since, router.now) if is_starved else math.inf
         if self._is_released(stage):
             for replica in list(stage.replicas.all.values()):
@@ -97,10 +102,7 @@ class Autoscaler:
         taken = sum(
             (len(stage.replicas.busy) + len(stage.replicas.starting)) * stage.resources.held for stage in self._stages
         )
-        return (
-            len(stage.replicas.all) < stage.scaling.target
-            or self._router.allocation.cores - taken >= stage.resources.cores
-        )
+        return len(stage.replicas.all) < stage.scaling.target or self._router.cores - taken >= stage.resources.cores
 
     def _loads(self) -> dict[StageState, float]:
         """The seconds that one input costs a replica of each stage. They are 0 until the stage has been measured."""
@@ -138,7 +140,8 @@ class Autoscaler:
             is_flowing = stage.spec.source and (
                 self._router.graph.scoped or self._router.serves(stage, self._router.root)
             )
-            if not (is_flowing or stage.replicas.busy or stage.queue.items) and drained.issuperset(stage.spec.after):
+            has_work = is_flowing or stage.replicas.busy or stage.replicas.streaming or stage.queue.items
+            if not has_work and drained.issuperset(stage.spec.after):
                 drained.add(stage.name)
                 loads[stage] = 0.0
         core_seconds = sum(load * stage.resources.held for stage, load in loads.items())
@@ -148,9 +151,7 @@ class Autoscaler:
             elif stage.name in drained:
                 stage.scaling.target = 1
             elif load and stage.resources.cores:
-                share = min(
-                    self._router.allocation.cores * load / core_seconds, stage.scaling.useful, stage.resources.most
-                )
+                share = min(self._router.cores * load / core_seconds, stage.scaling.useful, stage.resources.most)
                 stage.scaling.target = max(1, math.ceil(share - 1e-6))
             else:
                 stage.scaling.target = stage.resources.share
@@ -194,7 +195,8 @@ class Autoscaler:
             # A replica that is starting may be waiting for a node that is gone, so it goes before any that works.
             # Work goes to the replica that was last busy, so among the idle a surplus collects at the front.
             waiting = stage.replicas.starting.values() if len(stage.replicas.all) > stage.resources.most else ()
-            for replica in [*waiting, *stage.replicas.idle.values()]:
+            spare = (replica for replica in stage.replicas.idle.values() if not (replica.streams or stage.spec.closes))
+            for replica in [*waiting, *spare]:
                 is_idle = replica.id.number in stage.replicas.idle
                 is_stale = is_idle and (self._router.is_short_of_memory or self._router.now - replica.since >= linger)
                 if len(stage.replicas.all) <= (

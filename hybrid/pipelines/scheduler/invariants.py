@@ -1,11 +1,11 @@
 """What must hold after every `decide`. Checking takes time in proportion to the whole state, so only tests do it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from hybrid.pipelines.scheduler.routing import Router
 from hybrid.pipelines.scheduler.stages import InFlightCall, StageState
-from hybrid.pipelines.scheduler.state import InputState
+from hybrid.pipelines.scheduler.state import InputState, Item, PendingJoin
 
 
 def violations(router: Router) -> Iterator[str]:
@@ -15,16 +15,25 @@ def violations(router: Router) -> Iterator[str]:
         yield from (f'stage "{stage.name}": {rule}' for rule, holds in rules.items() if not holds)
     if router.end:
         return
-    live: Counter[InputState] = Counter()
+    live: defaultdict[InputState, set[Item | PendingJoin]] = defaultdict(set)
     for stage in stages:
-        live.update(item.origin for item in stage.queue)
-        live.update(item.origin for call in _calls(stage) for item in call.items)
-    joins = {join for part in router.joins.running.values() for join, _ in part.waiters if join.missing > 0}
-    live.update(join.origin for join in joins)
+        streams = (item for replica in stage.replicas.all.values() for item in replica.streams)
+        for item in (*stage.queue, *streams, *(item for call in _calls(stage) for item in call.items)):
+            live[item.origin].add(item)
+    for join in (join for part in router.joins.running.values() for join, _ in part.waiters if join.is_waiting):
+        live[join.origin].add(join)
     for origin in (*router.inputs.values(), router.root.origin):
         if origin.closed or origin.live != live[origin]:
-            yield f"input {origin.index} counts {origin.live} live items, and has {live[origin]}"
-    if router.graph.window and len(router.inputs) > router.graph.window:
+            yield f"input {origin.index} counts {len(origin.live)} live items, and has {len(live[origin])}"
+    cores: Counter[str] = Counter()
+    for stage in stages:
+        for replica in stage.replicas.busy.values():
+            cores[replica.node] += stage.resources.held
+    if +cores != +router.busy_cores:
+        yield "the nodes' busy cores are not those of the busy replicas"
+    # Inputs that start again after a checkpoint was missed come back all at once.
+    may_roll_back = any(stage.wiring.is_checkpointed for stage in stages)
+    if router.graph.window and len(router.inputs) > router.graph.window and not may_roll_back:
         yield "more inputs are admitted than the window allows"
 
 
@@ -42,7 +51,9 @@ def _replica_rules(stage: StageState) -> dict[str, bool]:
         "only a replica with one call can prefetch": set(replicas.can_prefetch)
         == {number for number in calls if calls[number] == 1},
         "a replica has at most two calls": max(calls.values(), default=0) <= 2,
-        "the warm keys are those of its replicas": +replicas.warm
+        "the warm keys are those of its replicas": Counter(
+            {key: len(holders) for key, holders in replicas.warm.items()}
+        )
         == Counter(key for replica in replicas.all.values() for key in replica.warm),
     }
 

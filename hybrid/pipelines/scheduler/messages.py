@@ -21,6 +21,18 @@ class Fault(NamedTuple):
     traceback: str = ""
     usage: bool = False
     """The user's mistake, which no retry will mend."""
+    replica: ReplicaId | None = None
+    """Set if that worker died or hung. Its last output may say why."""
+
+
+class RowFault(NamedTuple):
+    row: int
+    offset: int | None
+    """If the item was a table that starts at `row`: which of its rows failed."""
+    stage: str
+    fault: Fault
+    rows: int | None = None
+    """If a whole table failed."""
 
 
 @dataclass(slots=True)
@@ -33,7 +45,13 @@ class Envelope:
     """By the name of each next stage that has a key."""
     scores: Mapping[str, float] | None = None
     digest: str | None = None
-    """Equal for parts with equal content."""
+    """Equal for items with equal content. Only a stage with a cache needs it."""
+    number: int | None = None
+    """Its place among the outputs of one item, if there may be several."""
+    nodes: tuple[str, ...] = ()
+    """Where the payload is stored, unless the driver has it."""
+    rows: int | None = None
+    """If it is a table."""
 
 
 @dataclass(slots=True)
@@ -49,6 +67,15 @@ class Result:
     files: Mapping[str, str] | None = None
     """Each artifact's digest, by its path."""
     contents: Any = None
+    may_retry: bool = False
+    """The `fault` is an exception that this item raised alone."""
+    bad_rows: Sequence[tuple[int | None, Fault]] = ()
+    """Faults among its outputs, each with its row if that is known."""
+    stream: int | None = None
+    """The worker has more outputs, and keeps them under this number."""
+    next_number: int = 0
+    is_miss: bool = False
+    """A cache's reader has not found the item after all."""
 
 
 class Published(NamedTuple):
@@ -65,6 +92,7 @@ class Admitted:
     """Counts towards its time and its time limit."""
     after_resumed: bool = False
     """An earlier run had finished some input before this one."""
+    name: str = ""
 
 
 @dataclass(slots=True)
@@ -84,11 +112,12 @@ class Ready:
 class SetupFailed:
     replica: ReplicaId
     fault: Fault
+    node: str = ""
 
 
 @dataclass(slots=True)
 class Returned:
-    """The oldest call on a replica has ended, with one result per input or with a fault."""
+    """The oldest call on a replica has ended, with a fault or with one result for each input that it reached."""
 
     replica: ReplicaId
     seconds: float
@@ -103,6 +132,7 @@ class Returned:
 class Died:
     replica: ReplicaId
     fault: Fault
+    node: str = ""
 
 
 @dataclass(slots=True)
@@ -120,6 +150,29 @@ class Resized:
 
 
 @dataclass(slots=True)
+class NodeLost:
+    node: str
+
+
+@dataclass(slots=True)
+class Crowded:
+    """Other jobs hold all but this many of the cluster's cores."""
+
+    cores: float
+
+
+@dataclass(slots=True)
+class Hold:
+    """Results are piling up in the driver, so only the input `awaited` may give more. None lets all go on."""
+
+    awaited: int | None
+
+
+NOBODY = -1
+"""As `awaited`, it holds back every input."""
+
+
+@dataclass(slots=True)
 class ShortOfMemory:
     """Holds for a few seconds, unless it is said again."""
 
@@ -130,7 +183,7 @@ class Interrupt:
 
 
 WorkerEvent = Ready | SetupFailed | Returned | Died | Lost
-Event = Admitted | InputEnded | WorkerEvent | Resized | ShortOfMemory | Interrupt
+Event = Admitted | InputEnded | WorkerEvent | Resized | NodeLost | Crowded | Hold | ShortOfMemory | Interrupt
 
 
 @dataclass(slots=True)
@@ -143,7 +196,7 @@ class Call:
     replica: ReplicaId
     scope: int
     inputs: list[Any] | None
-    """Payloads, or for a join lists of them, with the whole first. None if the call only saves state."""
+    """Payloads, or for a join lists of them, with the whole first. None if it only saves or closes."""
     shared: Any = None
     """The payload of the scope's shared value, the first time that the replica needs it."""
     feedback: dict[str, tuple[int, Any]] = field(default_factory=dict)
@@ -153,6 +206,17 @@ class Call:
     key: Hashable = None
     cold: bool = False
     """The replica meets the key for the first time."""
+    streams: Sequence[int] = ()
+    """Open streams to go on with, in place of inputs."""
+    abandoned: Sequence[int] = ()
+    """Streams that nobody wants any more."""
+    digests: Sequence[str | None] = ()
+    """Of the inputs of a stage with a cache."""
+    slice: int = 0
+    """If this is set, the stage gets this many inputs at a time, until the outputs have grown too large."""
+    close: bool = False
+    is_checkpoint: bool = False
+    """The saved state counts only from the next `Checkpoint`."""
 
 
 @dataclass(slots=True)
@@ -168,6 +232,23 @@ class Write:
 
 
 @dataclass(slots=True)
+class Emit:
+    """The next results of an input that is still in progress."""
+
+    index: int
+    values: Sequence[Any]
+    is_last: bool = False
+    """There will be no more, though the input waits for a checkpoint."""
+
+
+@dataclass(slots=True)
+class Withdraw:
+    """An input starts again, so what it has emitted will come once more."""
+
+    index: int
+
+
+@dataclass(slots=True)
 class Resolved:
     """An input is finished with. With no `index`, this is a result or a failure of a source's item."""
 
@@ -180,6 +261,24 @@ class Resolved:
     seconds: float = 0
     cut_short: bool = False
     """The run ended first."""
+    bad_rows: Sequence[RowFault] = ()
+    is_counted: bool = False
+    """A saved state includes it, so it must never be done again."""
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    """These inputs, and the states that were saved for them, must become durable together."""
+
+    resolved: Sequence[Resolved]
+
+
+@dataclass(slots=True)
+class Exclude:
+    """No more replicas are to go to this node."""
+
+    node: str
+    stage: str
 
 
 @dataclass(slots=True)
@@ -189,6 +288,7 @@ class Notice:
     stage: str
     text: str
     traceback: str = ""
+    replica: ReplicaId | None = None
 
 
 @dataclass(slots=True)
@@ -208,4 +308,6 @@ class Finish:
     fault: Fault | None = None
 
 
-Decision = Launch | Call | Kill | Write | Resolved | Notice | ResourceRequest | Finish
+Decision = (
+    Launch | Call | Kill | Write | Emit | Withdraw | Resolved | Checkpoint | Exclude | Notice | ResourceRequest | Finish
+)

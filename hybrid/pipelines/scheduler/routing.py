@@ -2,13 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from hybrid.pipelines.graph import INPUT, Graph
 from hybrid.pipelines.scheduler.allocation import Allocation
 from hybrid.pipelines.scheduler.joins import Joins
 from hybrid.pipelines.scheduler.messages import (
+    NOBODY,
     Decision,
+    Emit,
     Ending,
     Envelope,
     Fault,
@@ -17,70 +21,141 @@ from hybrid.pipelines.scheduler.messages import (
     Published,
     Resolved,
     Result,
+    RowFault,
     Status,
+    Withdraw,
     Write,
 )
+from hybrid.pipelines.scheduler.results import Results
 from hybrid.pipelines.scheduler.stages import InFlightCall, StageState, build_stages
-from hybrid.pipelines.scheduler.state import Credit, InputState, Item, Latest, Part, PendingJoin, Scope, SourceState
+from hybrid.pipelines.scheduler.state import (
+    Credit,
+    InputState,
+    Item,
+    Latest,
+    Part,
+    PendingJoin,
+    Position,
+    Scope,
+    SourceState,
+)
 
-_JOIN_WINDOW = 256
 _MOST_REPLAYS = 10
+_MOST_BAD_ROWS = 10_000
+_JOIN_BYTES = 1024
+# An input that is no larger is always kept until it is resolved.
+_SMALL_INPUT_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the scheduler has to know of a run, besides its graph."""
+
+    shared: Envelope | None = None
+    time_limit: float | None = None
+    restored: Container[str] = ()
+    """The stages that have a saved state."""
+    cached: Mapping[str, Container[str]] = field(default_factory=dict)
+    """For each stage with a cache, the digests of the items that it holds."""
+    streams_results: bool = False
+    shared_folders: tuple[str, ...] = ()
+    """Several inputs may write the same artifact there."""
+    least_interval: float = 0
+    """Between checkpoints."""
 
 
 class Router:
-    def __init__(self, graph: Graph, allocation: Allocation, root: Scope, decisions: list[Decision]) -> None:
-        self.graph, self.allocation, self.root = graph, allocation, root
-        self.stages = build_stages(graph, allocation)
-        self.now = root.origin.started
+    def __init__(self, graph: Graph, allocation: Allocation, options: Options, decisions: list[Decision]) -> None:
+        self.graph, self.allocation, self.options = graph, allocation, options
+        self.root = Scope(0, None, 0.0, options.time_limit, options.shared)
+        self.busy_cores: Counter[str] = Counter()
+        self.stages = build_stages(graph, allocation, self.busy_cores)
+        self.now = 0.0
         self.inputs: dict[int, InputState] = {}
         self.scopes: dict[int, Scope] = {}
         """The open scopes in which sources run."""
-        self.joins = Joins()
+        self.joins, self.results = Joins(), Results(decisions, options.streams_results)
+        self.held: list[tuple[Resolved, InputState]] = []
+        """Inputs that are finished, and wait for a checkpoint."""
         self.just_closed: list[Scope] = []
         self.input_ended = not graph.takes_input
+        self.is_aligning = False
+        """A checkpoint is due, so nothing is admitted and no batch waits to fill."""
+        self.hold: int | None = None
         self.end: Finish | None = None
         self.short_of_memory_until = -math.inf
+        self.free_cores = math.inf
+        self.bad_rows = 0
         self._decisions = decisions
         self._scope_numbers = itertools.count(1)
-        self._replay_bytes = 0
+        self._kept_bytes = 0
+        """Of inputs that are kept for a replay, and of joins' wholes."""
+        self._artifacts: dict[int, tuple[int, int | None, str]] = {}
         self._entries = [self.stages[spec.name] for spec in graph.consumers(INPUT)]
-        self._window = graph.window or (_JOIN_WINDOW if any(spec.join for spec in graph.stages) else None)
-        if not graph.scoped:
-            self._open(root)
-
-    def wants_input(self) -> bool:
-        if self.end or self.input_ended or (self._window and len(self.inputs) >= self._window):
-            return False
-        return self._replay_bytes <= self.allocation.queue_bytes and all(
-            stage.queue.capacity(1) for stage in self._entries
+        self._keeps_inputs = allocation.is_cluster or any(
+            stage.wiring.is_checkpointed for stage in self.stages.values()
         )
+        if not graph.scoped:
+            self._open(self.root)
+
+    def wants_input(self, uncommitted: int = 0) -> bool:
+        if self.end or self.input_ended or self.is_aligning or self.awaited is not None:
+            return False
+        if self.graph.window and len(self.inputs) + uncommitted >= self.graph.window:
+            return False
+        return self._kept_bytes <= self.allocation.queue_bytes and all(
+            stage.queue.capacity(1) and (not stage.cache_reader or stage.cache_reader.queue.capacity(1))
+            for stage in self._entries
+        )
+
+    @property
+    def cores(self) -> float:
+        return min(self.allocation.cores, self.free_cores)
+
+    @property
+    def awaited(self) -> int | None:
+        """The only input whose results the driver has room for, or `NOBODY`. None if it has room for any."""
+        return self.hold if self.hold == NOBODY or self.hold in self.inputs else None
+
+    @property
+    def holds_results(self) -> bool:
+        """Whether last stages must wait. They go on while the awaited input may be stuck behind others."""
+        if (awaited := self.awaited) is None or self.is_aligning:
+            return False
+        live = self.inputs[awaited].live if awaited != NOBODY else ()
+        return not any(isinstance(work, PendingJoin) or work.is_queued or work.stream is not None for work in live)
 
     @property
     def is_short_of_memory(self) -> bool:
         return self.now < self.short_of_memory_until
 
-    def admit(self, index: int, envelope: Envelope, began: float, replays: int = 0) -> None:
+    def admit(self, index: int, name: str, envelope: Envelope, began: float, earlier: InputState | None = None) -> None:
         if self.graph.scoped:
             scope = Scope(next(self._scope_numbers), index, began, self.graph.scope_limit, envelope)
             self._open(scope)
             origin = scope.origin
         else:
             origin = InputState(index, self.root, began)
-        if self.allocation.is_cluster:
-            origin.replay_from, origin.replays = envelope, replays
-            self._replay_bytes += envelope.size
-        self.inputs[index] = origin
-        for stage in self._entries:
-            self._push(stage, origin, envelope)
+        origin.name, self.inputs[index] = name, origin
+        if earlier:
+            origin.replays, origin.attempts, origin.is_suspect = earlier.replays, earlier.attempts, earlier.is_suspect
+        if self._keeps_inputs or envelope.size <= _SMALL_INPUT_BYTES:
+            self.keep(origin, envelope)
+        self._fan_out(self._entries, origin, envelope, (), is_late=earlier is not None)
         self.settle(origin)
+
+    def keep(self, origin: InputState, envelope: Envelope) -> None:
+        """Keep an input, so that it can start again."""
+        if origin.replay_from is None and origin.index in self.inputs:
+            origin.replay_from = envelope
+            self._kept_bytes += envelope.size
 
     def _open(self, scope: Scope) -> None:
         self.scopes[scope.number] = scope
         for stage in self.stages.values():
             if stage.spec.source:
-                scope.sources[stage.name] = SourceState(
-                    set() if stage.health.disabled else set(range(stage.resources.most))
-                )
+                replicas = 0 if stage.health.disabled else stage.resources.most
+                scope.sources[stage.name] = SourceState(set(range(replicas)))
 
     def latest(self, scope: Scope, name: str) -> Latest | None:
         """What was published in `setup` serves each scope until it has a value of its own."""
@@ -92,44 +167,59 @@ class Router:
             if old is None or score is None or old.score is None or score >= old.score:
                 scope.feedback[name] = Latest(old.version + 1 if old else 1, envelope, score)
 
-    def deliver(self, stage: StageState, origin: InputState, result: Result, credit: Credit | None = None) -> None:
-        """Act on a result. The caller then settles the input."""
+    def claim(self, index: int | None, owner: str, files: Mapping[str, str]) -> Fault | None:
+        """Two inputs may give one name to an artifact only if they give it the same content."""
+        for name, digest in files.items():
+            if not name.startswith(self.options.shared_folders):
+                content, first, other = self._artifacts.setdefault(hash(name), (hash(digest), index, owner))
+                if first != index and content != hash(digest):
+                    return Fault(f'{other} and {owner} both return the artifact "{name}": give each its own name')
+        return None
+
+    def deliver(self, stage: StageState, origin: InputState, result: Result, item: Item | Credit | None) -> None:
+        """Act on the result of an item, or of a source's call. The caller then settles the input."""
+        credit, position = (item.credit, item.position) if isinstance(item, Item) else (item, ())
         # The worker that gave a `Stop` will run nothing more in its scope, so it holds even if its input has failed.
         if origin.closed and not (result.stop and not origin.scope.origin.closed):
             # A stage with state finishes its last call after the run ends, and its saved state includes that call.
             if origin is self.root.origin and stage.spec.stateful and not stage.consumers and not result.stop:
-                self._emit(stage, origin, result.outputs)
+                self._emit(stage, origin, [((), envelope) for envelope in result.outputs])
             return
         if result.files:
-            self._decisions.append(Write(result.contents))
             if origin is not self.root.origin:
+                if clash := self.claim(origin.owners[0].index, origin.name, result.files):
+                    self.fail(stage, origin, clash, position)
+                    return
                 origin.files.update(result.files)
+            self._decisions.append(Write(result.contents))
+        for row, fault in result.bad_rows:
+            self.fail(stage, origin, fault, position or (row or 0,), row if position else None)
+        if origin.closed and not result.stop:
+            return
         if result.fault:
-            self.fail(stage, origin, result.fault)
+            self.fail(
+                stage, origin, result.fault, position, rows=item.envelope.rows if isinstance(item, Item) else None
+            )
         elif result.stop:
-            self._emit(stage, origin.scope.origin, result.outputs)
+            self._emit(stage, origin.scope.origin, [(position, envelope) for envelope in result.outputs])
             if origin.scope is self.root:
                 self.finish("stopped", stage.name)
             else:
                 self._close(origin.scope.origin, "done", stage.name)
+        elif result.is_miss:
+            assert isinstance(item, Item)
+            assert stage.spec.reads_cache_of
+            self.push(self.stages[stage.spec.reads_cache_of], origin, item.envelope, position, may_be_cached=False)
         elif stage.wiring.join and result.whole:
-            pending, new = self.joins.open(origin, stage.wiring.join, result.whole, result.outputs)
-            origin.live += 1
-            for part, envelope in new.items():
-                self._pass_part(stage, part, envelope)
-            if not new and not pending.missing:
-                self._complete(self.stages[stage.wiring.join], pending)
+            self._split(stage, origin, result.whole, result.outputs, position)
         elif isinstance(origin, Part):
             self._pass_part(stage, origin, result.outputs[0])
         elif not stage.consumers:
             origin.delivered = True
-            self._emit(stage, origin, result.outputs)
+            self._emit(stage, origin, _placed(position, result.outputs))
         else:
-            for envelope in result.outputs:
-                for consumer in stage.consumers:
-                    self._push(
-                        consumer, origin, envelope, credit if consumer.wiring.paces is stage.wiring.follows else None
-                    )
+            for place, envelope in _placed(position, result.outputs):
+                self._fan_out(stage.consumers, origin, envelope, place, stage, credit)
 
     def deliver_from_source(self, stage: StageState, number: int, call: InFlightCall, result: Result) -> None:
         scope = call.scope
@@ -145,35 +235,84 @@ class Router:
         if result.done or result.fault:
             self.end_source(stage, scope, [number])
 
-    def _emit(self, stage: StageState, origin: InputState, outputs: Sequence[Envelope]) -> None:
-        values = [envelope.payload for envelope in outputs]
+    def _emit(self, stage: StageState, origin: InputState, outputs: Sequence[tuple[Position, Envelope]]) -> None:
         if origin is not self.root.origin:
-            origin.values += values
-        elif values:
-            self._decisions.append(Resolved(None, "done", values, stage=stage.name, seconds=self.now - origin.started))
+            for position, envelope in outputs:
+                # A source's results have no order but that of their arrival.
+                self.results.add(origin, () if self.graph.scoped else position, envelope)
+        elif outputs:
+            values = [envelope.payload for _, envelope in outputs]
+            self._decisions.append(Resolved(None, "done", values, stage=stage.name, seconds=self.now))
+
+    def _split(
+        self, stage: StageState, origin: InputState, whole: Envelope, parts: Sequence[Envelope], position: Position
+    ) -> None:
+        assert stage.wiring.join
+        pending = PendingJoin(origin, stage.name, position, whole, [None] * len(parts), len(parts))
+        origin.live.add(pending)
+        self._kept_bytes += whole.size + _JOIN_BYTES
+        new = self.joins.open(pending, stage.wiring.join, parts, stage.wiring.shares_parts)
+        for part, envelope in new.items():
+            self._pass_part(stage, part, envelope)
+        if not new and not pending.missing:
+            self._complete(self.stages[stage.wiring.join], pending)
 
     def _pass_part(self, stage: StageState, part: Part, envelope: Envelope) -> None:
         (consumer,) = stage.consumers
         if consumer.name != part.join:
-            self._push(consumer, part, envelope)
+            self.push(consumer, part, envelope)
             return
         for pending in self.joins.finish(part, envelope):
             self._complete(consumer, pending)
 
     def _complete(self, join: StageState, pending: PendingJoin) -> None:
-        envelopes = [pending.whole, *filter(None, pending.parts)]
-        payloads, size = [envelope.payload for envelope in envelopes], sum(envelope.size for envelope in envelopes)
-        self._push(join, pending.origin, Envelope(payloads, size, pending.whole.keys, pending.whole.scores))
-        pending.origin.live -= 1
+        whole, envelopes = pending.whole, [pending.whole, *filter(None, pending.parts)]
+        joined = Envelope([part.payload for part in envelopes], sum(part.size for part in envelopes), whole.keys)
+        joined.scores = whole.scores
+        joined.nodes = tuple(dict.fromkeys(node for part in envelopes for node in part.nodes))
+        self.push(join, pending.origin, joined, pending.position)
+        self._end_join(pending)
 
-    def _push(self, stage: StageState, origin: InputState, envelope: Envelope, credit: Credit | None = None) -> None:
+    def _end_join(self, pending: PendingJoin) -> None:
+        pending.origin.live.remove(pending)
+        self._kept_bytes -= pending.whole.size + _JOIN_BYTES
+
+    def _fan_out(
+        self,
+        consumers: list[StageState],
+        origin: InputState,
+        envelope: Envelope,
+        position: Position,
+        producer: StageState | None = None,
+        credit: Credit | None = None,
+        is_late: bool = False,
+    ) -> None:
+        for branch, consumer in enumerate(consumers):
+            is_paced = producer and consumer.wiring.paces is producer.wiring.follows
+            place = (*position, branch) if len(consumers) > 1 else position
+            self.push(consumer, origin, envelope, place, credit if is_paced else None, is_late=is_late)
+
+    def push(
+        self,
+        stage: StageState,
+        origin: InputState,
+        envelope: Envelope,
+        position: Position = (),
+        credit: Credit | None = None,
+        may_be_cached: bool = True,
+        is_late: bool = False,
+    ) -> None:
+        if stage.cache_reader and may_be_cached and envelope.digest in self.options.cached[stage.name]:
+            stage = stage.cache_reader
         key = envelope.keys.get(stage.name) if envelope.keys else None
         score = envelope.scores.get(stage.name, 0.0) if envelope.scores else 0.0
-        item = Item(origin, envelope.payload, envelope.size, key, score, self.now, credit)
-        origin.live += 1
+        item = Item(origin, stage.name, envelope, envelope.size, key, score, self.now, position, credit)
+        if (stage.wiring.is_checkpointed or stage.costs.streams) and any(owner.is_suspect for owner in origin.owners):
+            item.suspect, item.max_batch = True, stage.resources.members
+        origin.live.add(item)
         if credit:
             credit.holders += 1
-        dropped = stage.queue.push(item) if self.serves(stage, origin.scope) else [item]
+        dropped = stage.queue.push(item, is_late) if self.serves(stage, origin.scope) else [item]
         if dropped:
             # The caller settles this input itself, once all of its items are queued.
             self.drop(stage, dropped, unsettled=origin)
@@ -184,7 +323,7 @@ class Router:
         return not stage.health.disabled
 
     def release(self, item: Item) -> None:
-        item.origin.live -= 1
+        item.origin.live.remove(item)
         if item.credit:
             item.credit.release()
 
@@ -201,114 +340,159 @@ class Router:
         source = scope.sources[stage.name]
         source.flowing.difference_update(numbers)
         if not source.flowing:
-            self.drop(stage, stage.queue.remove(lambda item: item.origin.scope is scope))
+            self.drop(stage, stage.queue.remove(item for item in stage.queue if item.origin.scope is scope))
             self.settle(scope.origin)
 
     def disable(self, stage: StageState) -> None:
         """Drop the work of an optional stage that has been disabled."""
-        self.drop(stage, stage.queue.remove(lambda item: True))
+        self.drop(stage, stage.queue.remove(stage.queue))
         for scope in list(self.scopes.values()):
             if stage.spec.source:
                 self.end_source(stage, scope, range(stage.resources.most))
 
-    def fail(self, stage: StageState, origin: InputState, fault: Fault) -> None:
-        """Give up on one of an input's items."""
+    def fail(
+        self,
+        stage: StageState,
+        origin: InputState,
+        fault: Fault,
+        position: Position = (),
+        offset: int | None = None,
+        rows: int | None = None,
+    ) -> None:
+        """Give up on one of an input's items. That fails the input, unless the item comes from one of its rows."""
         if origin.closed:
             return
         if stage.spec.optional:
-            self._decisions.append(Notice(stage.name, f"failed: {fault.message}", fault.traceback))
+            self._decisions.append(Notice(stage.name, f"failed: {fault.message}", fault.traceback, fault.replica))
         elif isinstance(origin, Part):
-            for waiting in self._abandon(origin):
-                self.fail(stage, waiting, fault)
-        elif origin is not self.root.origin:
-            self._close(origin, "failed", stage.name, fault)
-        elif stage.spec.source or stage.spec.stateful or stage.wiring.paces:
-            self.finish("failed", stage.name, fault)
+            for pending in self._abandon(origin):
+                self.fail(stage, pending.origin, fault, pending.position)
+                self.settle(pending.origin)
+        elif origin is self.root.origin:
+            if stage.spec.source or stage.spec.stateful or stage.wiring.paces:
+                self.finish("failed", stage.name, fault)
+            else:
+                self._decisions.append(Resolved(None, "failed", stage=stage.name, fault=fault))
+        elif self.graph.row_unit and position and len(origin.bad_rows) < _MOST_BAD_ROWS:
+            origin.bad_rows.append(RowFault(position[0], offset, stage.name, fault, rows))
+            self.bad_rows += 1
         else:
-            self._decisions.append(Resolved(None, "failed", stage=stage.name, fault=fault))
+            self._close(origin, "failed", stage.name, fault)
 
-    def _abandon(self, part: Part) -> list[InputState]:
-        """The inputs that waited for a part which will never come."""
+    def _abandon(self, part: Part) -> list[PendingJoin]:
+        """End the joins that waited for a part which will never come."""
+        joins = list(dict.fromkeys(pending for pending, _ in self.joins.close(part)))
+        for pending in joins:
+            self._cancel(pending)
+        return joins
+
+    def _cancel(self, pending: PendingJoin) -> None:
+        self._end_join(pending)
+        for part in self.joins.close_unwanted(pending):
+            self._sweep(part)
+
+    def replay(self, stage: StageState, items: list[Item]) -> list[InputState]:
+        """Release items whose payloads are gone, and return the inputs that have to start again."""
         inputs = []
-        for pending in dict.fromkeys(pending for pending, _ in self.joins.close(part)):
-            if pending.origin is not self.root.origin:
-                inputs.append(pending.origin)
-            elif pending.missing > 0:
-                # The root scope goes on after a failure, so its join must stop waiting, and is reported only once.
-                pending.missing = -1
-                pending.origin.live -= 1
-                inputs.append(pending.origin)
-        return inputs
-
-    def replay(self, stage: StageState, items: list[Item]) -> None:
-        """Redo the inputs of items whose payloads are gone. Nothing is doubled: results wait for their input's end."""
-        fault = Fault("a node was lost with its item")
         for item in items:
             if item.origin.closed or item.credit or stage.queue.keep != "all":
                 self.drop(stage, [item])
                 continue
             self.release(item)
-            for origin in self._abandon(item.origin) if isinstance(item.origin, Part) else [item.origin]:
-                if origin.closed:
-                    continue
-                if origin.index is None:
-                    # What a source gave cannot be had again.
-                    self._decisions.append(Resolved(None, "failed", stage=stage.name, fault=fault))
-                elif origin.replay_from is None or origin.replays >= _MOST_REPLAYS:
-                    self._close(origin, "failed", stage.name, fault)
-                else:
-                    self._withdraw(origin)
-                    self.admit(origin.index, origin.replay_from, origin.started, origin.replays + 1)
+            part = item.origin
+            inputs += [pending.origin for pending in self._abandon(part)] if isinstance(part, Part) else [part]
+        return inputs
+
+    def start_again(self, origin: InputState, stage: str | None, fault: Fault | None) -> None:
+        """Admit an input anew. If that cannot be, it fails with `fault`. A rollback gives none."""
+        if origin.index is None:
+            # What a source gave cannot be had again.
+            self._decisions.append(Resolved(None, "failed", stage=stage, fault=fault))
+        elif origin.replay_from is None or (fault and origin.replays >= _MOST_REPLAYS and not origin.closed):
+            self._close(origin, "failed", stage, fault)
+        else:
+            origin.replays += bool(fault)
+            self.bad_rows -= len(origin.bad_rows)
+            if not origin.closed:
+                self._withdraw(origin)
+            if origin.has_emitted:
+                self._decisions.append(Withdraw(origin.index))
+            self.admit(origin.index, origin.name, origin.replay_from, origin.started, origin)
+
+    def lost_joins(self, node: str) -> list[PendingJoin]:
+        """End the joins whose whole, or some of whose results, were on a node."""
+        inputs = (*self.inputs.values(), self.root.origin)
+        joins = (work for origin in inputs for work in origin.live if isinstance(work, PendingJoin))
+        lost = [join for join in joins if any(part and node in part.nodes for part in (join.whole, *join.parts))]
+        for pending in lost:
+            self._cancel(pending)
+        return lost
 
     def settle(self, origin: InputState) -> None:
         """Resolve an input if nothing more can come of it."""
-        if (
-            origin.index is None
-            or origin.live
-            or origin.closed
-            or (origin.scope.origin is origin and origin.scope.flowing)
-        ):
+        if origin.live or origin.index is None or origin.closed:
             return
-        lost = origin.dropped and not origin.delivered and not self.graph.scoped
-        self._close(origin, "dropped" if lost else "done")
+        if not (origin.scope.origin is origin and origin.scope.flowing):
+            lost = origin.dropped and not origin.delivered and not self.graph.scoped
+            self._close(origin, "dropped" if lost else "done")
 
-    def check_ends(self) -> None:
+    def time_out_scopes(self) -> None:
         for scope in [scope for scope in self.scopes.values() if scope.deadline <= self.now and scope is not self.root]:
             self._close(scope.origin, "timeout")
-        if self.input_ended and not self.inputs and not self.root.origin.live and not self.root.flowing:
-            self.finish("finished")
-        elif self.root.deadline <= self.now:
-            self.finish("timeout")
+
+    @property
+    def is_drained(self) -> bool:
+        return self.input_ended and not (self.inputs or self.root.origin.live or self.root.flowing)
 
     def _close(self, origin: InputState, status: Status, stage: str | None = None, fault: Fault | None = None) -> None:
-        seconds = self.now - origin.started
-        self._decisions.append(
-            Resolved(origin.index, status, origin.values, origin.files, stage, fault, seconds, bool(self.end))
-        )
+        values, seconds = self.results.rest(origin), self.now - origin.started
+        resolved = Resolved(origin.index, status, values, origin.files, stage, fault, seconds, bool(self.end))
+        resolved.bad_rows = origin.bad_rows
+        if origin.is_touched:
+            self.held.append((resolved, origin))
+            if self.options.streams_results and origin.index is not None:
+                # The checkpoint may be as late as the end of the run.
+                self._decisions.append(Emit(origin.index, () if fault else values, is_last=True))
+                resolved.values, origin.has_emitted = (), True
+        else:
+            self._decisions.append(resolved)
         self._withdraw(origin)
 
     def _withdraw(self, origin: InputState) -> None:
         assert origin.index is not None
         origin.closed = True
         del self.inputs[origin.index]
-        self._replay_bytes -= origin.replay_from.size if origin.replay_from else 0
+        self._kept_bytes -= origin.replay_from.size if origin.replay_from else 0
         if origin.scope.origin is origin:
             self.just_closed.append(self.scopes.pop(origin.scope.number))
-        if origin.live and not self.end:
-            self._sweep()
+        if origin.live:
+            self._sweep(origin)
 
-    def _sweep(self) -> None:
-        """Drop what waits on behalf of closed inputs."""
-        self.joins.close_unwanted()
-        for stage in self.stages.values():
-            self.drop(stage, stage.queue.remove(lambda item: item.origin.closed))
+    def _sweep(self, origin: InputState) -> None:
+        """Drop what waits on behalf of a closed input. Items in calls and in streams are dropped when next seen."""
+        queued: dict[str, list[Item]] = {}
+        for work in list(origin.live):
+            if isinstance(work, PendingJoin):
+                self._cancel(work)
+            elif work.is_queued:
+                queued.setdefault(work.stage, []).append(work)
+        for name, items in queued.items():
+            self.drop(self.stages[name], self.stages[name].queue.remove(items))
 
     def finish(self, ending: Ending, stage: str | None = None, fault: Fault | None = None) -> None:
         if self.end:
             return
         self.end = Finish(ending, stage, fault)
         self.root.origin.closed = True
+        # One pass over each queue, where a sweep for each input would make a pass for each.
+        removed = {stage: stage.queue.remove(stage.queue) for stage in self.stages.values()}
         for origin in list(self.inputs.values()):
             self._close(origin, "timeout" if ending == "timeout" else "dropped")
+        for state, items in removed.items():
+            self.drop(state, items)
         self.scopes.clear()
-        self._sweep()
+        self._sweep(self.root.origin)
+
+
+def _placed(position: Position, outputs: Sequence[Envelope]) -> list[tuple[Position, Envelope]]:
+    return [(position if output.number is None else (*position, output.number), output) for output in outputs]

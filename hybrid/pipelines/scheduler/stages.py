@@ -1,6 +1,6 @@
 """A stage at run time. Each part of its state names the one component that changes it."""
 
-import itertools
+import heapq
 import math
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -11,7 +11,7 @@ from hybrid.pipelines.graph import INPUT, FeedbackSpec, Graph, StageSpec
 from hybrid.pipelines.scheduler.allocation import Allocation
 from hybrid.pipelines.scheduler.costs import Costs
 from hybrid.pipelines.scheduler.messages import ReplicaId
-from hybrid.pipelines.scheduler.queues import StageQueue
+from hybrid.pipelines.scheduler.queues import ALL_KEYS, Partition, StageQueue
 from hybrid.pipelines.scheduler.state import Credit, Item, Latest, Scope
 
 Idleness = Literal["starved", "blocked", "waiting"]
@@ -36,6 +36,8 @@ class InFlightCall:
     """The items and bytes that are kept free for its outputs in the next queues."""
     charged: float = 0.0
     """The virtual time that its stage paid for it in advance."""
+    is_doomed: bool = False
+    """A lost node had some of its inputs."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,16 @@ class Replica:
     """The keys that it has been called with."""
     scopes_seen: dict[Scope, dict[str, Latest]] = field(default_factory=dict)
     """The scopes whose shared value it holds, with the feedback that it has seen in each."""
+    waiting: dict[Partition, None] = field(default_factory=dict)
+    """Where there are many keys: partitions of those that it has been called with."""
+    streams: list[Item] = field(default_factory=list)
+    """The items of which it holds more outputs, unless they are in a call."""
+    abandoned: list[int] = field(default_factory=list)
+    is_dirty: bool = False
+    """It holds the effect of inputs that no checkpoint has made durable."""
+    is_saved: bool = False
+    """It has been asked to save for the checkpoint that is under way."""
+    is_closed: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,14 +81,25 @@ class Wiring:
     """Each of its calls has to be granted cores."""
     timeout: float | None
     grace: float
+    takes_input: bool
+    upstream: frozenset[str]
+    is_checkpointed: bool
+    shares_parts: bool
+    """Equal parts of its `Split`s are computed once."""
 
     @classmethod
     def of(cls, spec: StageSpec, graph: Graph, allocation: Allocation) -> "Wiring":
-        resources, join = allocation.stages[spec.name], graph.join_of(spec.name)
+        resources, join = allocation.stages[spec.name], graph.join_of(spec.reads_cache_of or spec.name)
         lagged = [link for link in graph.feedback if link.lag is not None]
         paces = next((link for link in lagged if spec.name in link.publishers), None)
         lock_step = paces is not None and paces.lag == 0
+        upstream = graph.upstream(spec.reads_cache_of or spec.name)
+        keeps = (spec.stateful or spec.closes) and not (spec.source or paces or graph.scoped)
         return cls(
+            takes_input=INPUT in spec.after,
+            upstream=upstream | {other.name for other in graph.stages if other.reads_cache_of in upstream},
+            is_checkpointed=keeps and INPUT in upstream,
+            shares_parts=bool(join and graph.shares_parts(join)),
             reads=[link.name for link in graph.feedback if spec.name in link.readers],
             follows=next((link for link in lagged if spec.name in link.readers), None),
             paces=paces,
@@ -94,8 +117,10 @@ class Wiring:
 class Replicas:
     """A stage's replicas by number, indexed by what they are doing. Only these methods change the indexes."""
 
-    def __init__(self, stage: str) -> None:
-        self._stage = stage
+    def __init__(self, stage: str, held: int, busy_cores: Counter[str]) -> None:
+        """A busy replica adds `held` to its node's `busy_cores`, which all stages share."""
+        self._stage, self._held, self._busy_cores = stage, held, busy_cores
+        self._free_numbers: list[int] = []
         self.all: dict[int, Replica] = {}
         self.starting: dict[int, Replica] = {}
         self.idle: dict[int, Replica] = {}
@@ -103,12 +128,16 @@ class Replicas:
         self.busy: dict[int, Replica] = {}
         self.can_prefetch: dict[int, Replica] = {}
         """The busy replicas with no second call."""
-        self.warm: Counter[Hashable] = Counter()
-        """How many replicas have been called with each key."""
+        self.streaming: dict[int, Replica] = {}
+        self.on_node: dict[str, dict[int, Replica]] = {}
+        self.warm: dict[Hashable, dict[int, Replica]] = {}
+        """The replicas that have been called with each key."""
+        self.unseen: dict[Partition, None] = {}
+        """Where there are many keys: partitions of those that no replica has been called with."""
         self.launches: Counter[int] = Counter()
 
     def launch(self, now: float) -> Replica:
-        number = next(number for number in itertools.count() if number not in self.all)
+        number = heapq.heappop(self._free_numbers) if self._free_numbers else len(self.all)
         replica = Replica(ReplicaId(self._stage, number, self.launches[number]), now)
         self.launches[number] += 1
         self.all[number] = self.starting[number] = replica
@@ -119,20 +148,41 @@ class Replicas:
         self._unindex(replica)
         replica.since = now
         (self.busy if replica.in_flight else self.idle)[replica.id.number] = replica
+        self._busy_cores[replica.node] += self._held * bool(replica.in_flight)
         if len(replica.in_flight) == 1:
             self.can_prefetch[replica.id.number] = replica
+        if replica.streams:
+            self.streaming[replica.id.number] = replica
 
-    def warm_up(self, replica: Replica, key: Hashable) -> None:
-        replica.warm.add(key)
-        self.warm[key] += 1
+    def place(self, replica: Replica, node: str) -> None:
+        replica.node = node
+        self.on_node.setdefault(node, {})[replica.id.number] = replica
+
+    def warm_up(self, replica: Replica, partition: Partition) -> None:
+        replica.warm.add(partition.key)
+        self.warm.setdefault(partition.key, {})[replica.id.number] = replica
+        if self.unseen.pop(partition, False) is None:
+            replica.waiting[partition] = None
+
+    def index(self, partition: Partition) -> None:
+        holders = self.warm.get(partition.key, {}).values()
+        for partitions in [replica.waiting for replica in holders] or [self.unseen]:
+            partitions[partition] = None
 
     def remove(self, replica: Replica) -> None:
         self._unindex(replica)
-        del self.all[replica.id.number]
-        self.warm.subtract(replica.warm)
+        del self.all[number := replica.id.number]
+        heapq.heappush(self._free_numbers, number)
+        self.on_node.get(replica.node, {}).pop(number, None)
+        for key in replica.warm:
+            del self.warm[key][number]
+            if not self.warm[key]:
+                del self.warm[key]
 
     def _unindex(self, replica: Replica) -> None:
-        for index in (self.starting, self.idle, self.busy, self.can_prefetch):
+        if self.busy.pop(replica.id.number, None):
+            self._busy_cores[replica.node] -= self._held
+        for index in (self.starting, self.idle, self.can_prefetch, self.streaming):
             index.pop(replica.id.number, None)
 
 
@@ -196,15 +246,23 @@ class Stats:
 
 
 class StageState:
-    def __init__(self, spec: StageSpec, graph: Graph, allocation: Allocation) -> None:
+    def __init__(self, spec: StageSpec, graph: Graph, allocation: Allocation, busy_cores: Counter[str]) -> None:
         self.spec, self.name, self.wiring = spec, spec.name, Wiring.of(spec, graph, allocation)
-        self.queue, self.replicas = StageQueue(spec.queue), Replicas(spec.name)
+        self.queue = StageQueue(spec.queue, self._index)
+        self.replicas = Replicas(spec.name, allocation.stages[spec.name].held, busy_cores)
         self.resize(allocation)
         self.costs, self.scaling, self.health = Costs(), Scaling(self.resources.share), Health()
         self.saved_state, self.stats = SavedState(), Stats()
         self.consumers: list[StageState] = []
+        self.producers: list[StageState] = []
+        self.cache_reader: StageState | None = None
+        """The stage that stands in for it, for the items that its cache holds."""
         self.backpressure: list[StageQueue] = []
         """The next queues that can hold this stage back."""
+
+    def _index(self, partition: Partition) -> None:
+        if len(self.queue.partitions) > ALL_KEYS:
+            self.replicas.index(partition)
 
     def resize(self, allocation: Allocation) -> None:
         self.resources = allocation.stages[self.name]
@@ -241,14 +299,18 @@ class StageState:
         }
 
 
-def build_stages(graph: Graph, allocation: Allocation) -> dict[str, StageState]:
-    stages = {spec.name: StageState(spec, graph, allocation) for spec in graph.stages}
+def build_stages(graph: Graph, allocation: Allocation, busy_cores: Counter[str]) -> dict[str, StageState]:
+    stages = {spec.name: StageState(spec, graph, allocation, busy_cores) for spec in graph.stages}
     for stage in stages.values():
-        stage.consumers = [stages[spec.name] for spec in graph.consumers(stage.name)]
+        if original := stage.spec.reads_cache_of:
+            stages[original].cache_reader = stage
+    for stage in stages.values():
+        stage.consumers = [stages[spec.name] for spec in graph.consumers(stage.spec.reads_cache_of or stage.name)]
+        receivers = [*stage.consumers, *filter(None, (consumer.cache_reader for consumer in stage.consumers))]
+        for receiver in receivers:
+            receiver.producers.append(stage)
         # Lock-step needs an item from every replica at once, and its credits already bound the queue.
         stage.backpressure = [
-            consumer.queue
-            for consumer in stage.consumers
-            if consumer.queue.keep == "all" and not consumer.wiring.lock_step
+            receiver.queue for receiver in receivers if receiver.queue.keep == "all" and not receiver.wiring.lock_step
         ]
     return stages

@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hybrid.pipelines.scheduler.messages import Envelope
+from hybrid.pipelines.scheduler.messages import Envelope, RowFault
+
+Position = tuple[int, ...]
+"""Sorts the items of one input. It gains a number at each stage that gives several items, and at each branch."""
 
 
 class Latest(NamedTuple):
@@ -68,26 +71,52 @@ class InputState:
     index: int | None
     scope: Scope
     started: float = 0
-    live: int = 0
-    """Its items in queues and in calls, and its joins that wait for parts."""
+    name: str = ""
+    live: set["Item | PendingJoin"] = field(default_factory=set)
+    """Its items in queues, calls and streams, and its joins that wait for parts."""
     closed: bool = False
     delivered: bool = False
     dropped: bool = False
-    values: list[Any] = field(default_factory=list)
+    values: list[tuple[Position, int, int, Any]] = field(default_factory=list)
+    """A heap of results, each with a serial and a size before its payload."""
+    value_bytes: int = 0
+    has_emitted: bool = False
     files: dict[str, Any] = field(default_factory=dict)
+    bad_rows: list[RowFault] = field(default_factory=list)
+    is_touched: bool = False
+    """A stage with state, or one that buffers, has been given one of its items."""
     replay_from: Envelope | None = None
-    """On a cluster, the input itself. If a node is lost with one of its items, the input is replayed from this."""
+    """The input itself, in case it has to start again."""
     replays: int = 0
+    attempts: int = 0
+    is_suspect: bool = False
+    """Those of its items, carried over when it starts again."""
+
+    @property
+    def owners(self) -> "Sequence[InputState]":
+        """The inputs that its items work for."""
+        return (self,)
 
 
 @dataclass(eq=False, slots=True)
 class PendingJoin:
-    """A join that waits for its parts."""
+    """A join that waits for its parts. `stage` is the one that split it."""
 
     origin: InputState
+    stage: str
+    position: Position
     whole: Envelope
     parts: list[Envelope | None]
     missing: int
+    awaited: list["Part"] = field(default_factory=list)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self in self.origin.live
+
+    @property
+    def horizon(self) -> Position:
+        return self.position
 
 
 @dataclass(eq=False, slots=True)
@@ -99,15 +128,21 @@ class Part(InputState):
     waiters: list[tuple[PendingJoin, int]] = field(default_factory=list)
     result: Envelope | None = None
 
+    @property
+    def owners(self) -> Sequence[InputState]:
+        return [pending.origin for pending, _ in self.waiters if pending.is_waiting]
+
 
 @dataclass(eq=False, slots=True)
 class Item:
     origin: InputState
-    payload: Any
+    stage: str
+    envelope: Envelope
     size: int
     key: Hashable
     score: float
     arrived: float
+    position: Position
     credit: Credit | None = None
     attempts: int = 0
     max_batch: float = math.inf
@@ -117,3 +152,13 @@ class Item:
     avoid: str = ""
     """The node on which it last failed."""
     serial: int = 0
+    is_queued: bool = False
+    stream: int | None = None
+    """The number under which a worker keeps the rest of its outputs."""
+    next_number: int = 0
+    """Above 0 once some of its outputs have gone on, after which it cannot simply be tried again."""
+
+    @property
+    def horizon(self) -> Position:
+        """Nothing that is still to come of it sorts before this."""
+        return (*self.position, self.next_number) if self.next_number else self.position

@@ -1,10 +1,13 @@
 """The Ray actor that a replica runs in."""
 
+import os
 import signal
+import tempfile
 from typing import Any, NamedTuple
 
 from hybrid.cluster.nodes import free_address, this_worker
 from hybrid.cluster.processes import leave_sigterm_to_driver
+from hybrid.cluster.ray_internals import log_folder
 from hybrid.pipelines.scheduler.messages import Call, Envelope, Ready, ReplicaId, Returned
 from hybrid.pipelines.worker.runner import StageRunner, WorkerReply
 from hybrid.pipelines.worker.serialization import Serialized, with_payloads
@@ -34,10 +37,14 @@ class Replica:
         # A private Ray blocks the signal. Any other ends its node on SIGTERM, and the workers with it.
         if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
             leave_sigterm_to_driver()
+        descriptor, self._output = tempfile.mkstemp(".log", "hybrid-", log_folder())
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
         self._runner = StageRunner(own_process=True, copy=False)
 
-    def placed(self) -> None:
-        """Returns as soon as Ray has found the actor a node."""
+    def placed(self) -> tuple[str, str]:
+        """Returns as soon as Ray has found the actor a node: that node, and the file that takes its output."""
+        return this_worker()[0], self._output
 
     def rendezvous(self) -> tuple[str, int]:
         return free_address()

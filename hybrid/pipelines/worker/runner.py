@@ -1,14 +1,15 @@
-"""The worker's side of a replica: it calls the stage and puts what came of it in the scheduler's terms."""
+"""The worker's side of a replica: it sets the stage up, calls it, and reports."""
 
-import hashlib
-import io
+import contextlib
+import copy
+import dataclasses
+import faulthandler
 import json
 import math
 import socket
 import sys
 import time
-import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,11 @@ from hybrid.accelerators.environment import cap_gpu_memory
 from hybrid.cluster.gpu_monitor import Sample, Sampler
 from hybrid.cluster.machine import is_short_of_memory
 from hybrid.cluster.requirements import first_problem
-from hybrid.errors import HybridError, UsageError
-from hybrid.files import as_bytes
+from hybrid.errors import UsageError
+from hybrid.pipelines.graph import CALLS_AT_ONCE
 from hybrid.pipelines.scheduler.messages import (
     Call,
     Envelope,
-    Fault,
     Published,
     Ready,
     ReplicaId,
@@ -30,18 +30,19 @@ from hybrid.pipelines.scheduler.messages import (
     SetupFailed,
     WorkerEvent,
 )
-from hybrid.pipelines.stage import Artifacts, Context, Done, Effects, Failed, Joined, Many, Split, Stop
-from hybrid.pipelines.worker.serialization import EnvelopeMaker, SerializationError, serialize
+from hybrid.pipelines.stage import Artifacts, Context, Effects, Failed, Joined, Many, Row, Split
+from hybrid.pipelines.worker.outputs import Raised, ResultMaker, artifact_contents, fault_of
+from hybrid.pipelines.worker.per_item import EventLoop, PerItem
+from hybrid.pipelines.worker.printed import Printed
+from hybrid.pipelines.worker.serialization import serialize
 from hybrid.pipelines.worker.spec import Role, WorkerSpec
-from hybrid.runs.codec import untagged
-from hybrid.runs.fingerprint import value_id
-from hybrid.runs.folder import check_artifact_name
+from hybrid.runs import codec
 from hybrid.runs.source import users_modules
 from hybrid.runs.writes import take_writes, watch_writes
 
-_MOST_PRINTED = 1 << 16
 _MEMORY_SECONDS = 0.5
-_PLAIN = EnvelopeMaker({}, {})
+# The driver's clock starts a little before the call does.
+_STACK_AT = 0.8
 
 
 @dataclass
@@ -52,9 +53,13 @@ class WorkerReply:
     figures: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     printed: str = ""
+    log: str = ""
     gpu_samples: list[Sample] = field(default_factory=list)
     state: bytes | None = None
     state_files: dict[str, bytes] = field(default_factory=dict)
+    is_checkpoint: bool = False
+    cached: dict[str, bytes] = field(default_factory=dict)
+    """Results for the stage's cache, by their items' digests."""
     is_short_of_memory: bool = False
     imported: list[str] = field(default_factory=list)
     """The user's modules that have been imported since the last reply."""
@@ -69,36 +74,17 @@ class _ScopeView:
     ended: bool = False
 
 
-class _Capture:
-    """Keeps what a stage prints for the driver to show, and is the real stream in every other way."""
-
-    def __init__(self, stream: Any, text: io.StringIO) -> None:
-        self._stream, self._text = stream, text
-
-    def write(self, text: str) -> int:
-        return self._text.write(text) if self._text.tell() < _MOST_PRINTED else len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-def fault_of(error: BaseException) -> Fault:
-    is_plain = isinstance(error, UsageError | HybridError | SerializationError)
-    message = str(error) if is_plain else f"{type(error).__name__}: {error}"
-    return Fault(message, "".join(traceback.format_exception(error)), isinstance(error, UsageError))
-
-
 class StageRunner:
     """`own_process` is false inline. Without `copy`, a report must be sent before the next call."""
 
     def __init__(self, own_process: bool, copy: bool) -> None:
         self._own_process, self._copy = own_process, copy
         self._scopes: dict[int, _ScopeView] = {}
-        self._printed = io.StringIO()
+        self._printed = Printed() if own_process else None
         self._memory_checked = -math.inf
         self._modules = set(sys.modules)
-        if own_process:
-            sys.stdout, sys.stderr = _Capture(sys.stdout, self._printed), _Capture(sys.stderr, self._printed)
+        self._cached: dict[str, bytes] = {}
+        self.loop = EventLoop()
 
     def setup(
         self,
@@ -127,10 +113,12 @@ class StageRunner:
             if problem := first_problem(worker_spec.needs):
                 raise UsageError(f"node {socket.gethostname()} {problem}")
             self.role: Role = worker_spec.role.deserialize(writable=True)
-            if hasattr(self.role.stage, "setup"):
-                self.role.stage.setup(self._context)
+            role, self._results = self.role, ResultMaker(self.role)
+            self._function = PerItem(role.stage, self.loop, role.bisects) if role.per_item else role.stage
+            if hasattr(role.stage, "setup"):
+                self.loop.result(role.stage.setup(self._context))
             if state is not None:
-                self.role.stage.restore(state)
+                role.stage.restore(state)
             return self._reply(Ready(replica, self._published()))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - It goes to the driver whole.
             return self._reply(SetupFailed(replica, fault_of(error)))
@@ -140,7 +128,8 @@ class StageRunner:
         event = Returned(call.replica, 0.0)
         if call.inputs is not None:
             try:
-                event.results = self._run(call, call.inputs)
+                with self._stack_if_hung(len(call.inputs)):
+                    event.results = self._run(call, call.inputs)
                 event.published, event.weight = self._published(), self._context.effects.weight
                 if any(
                     result.stop or result.done or (result.fault and self.role.is_source) for result in event.results
@@ -150,19 +139,69 @@ class StageRunner:
                 event.results, event.fault = (), fault_of(error)
         state = None
         files: dict[str, bytes] = {}
-        if call.save and not event.fault:
-            try:
+        try:
+            if call.close and isinstance(self.loop.result(self.role.stage.close()), Artifacts):
+                raise UsageError("close() cannot return files, since each time would replace the last: use save()")
+            if call.save and not event.fault:
                 state, files = self._save()
-            except Exception as error:  # noqa: BLE001 - It goes to the driver whole.
-                event.save_fault = fault_of(error)
+        except Exception as error:  # noqa: BLE001 - It goes to the driver whole.
+            event.save_fault = fault_of(error)
         event.seconds = time.perf_counter() - began
         reply = self._reply(event)
-        reply.state, reply.state_files = state, files
+        reply.state, reply.state_files, reply.is_checkpoint = state, files, call.is_checkpoint
+        reply.cached, self._cached = self._cached, {}
         if time.monotonic() - self._memory_checked >= _MEMORY_SECONDS:
             self._memory_checked, reply.is_short_of_memory = time.monotonic(), is_short_of_memory()
         return reply
 
+    @contextlib.contextmanager
+    def _stack_if_hung(self, items: int) -> Iterator[None]:
+        """The driver ends a call that passes its time limit, so just before that its stack goes to the log."""
+        if not (self._own_process and self.role.timeout):
+            yield
+            return
+        limit = self.role.timeout * (max(items, 1) if self.role.has_set_batch else 1)
+        faulthandler.dump_traceback_later(min(_STACK_AT * limit, 1e8), file=2)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
     def _run(self, call: Call, inputs: list[Any]) -> list[Result]:
+        role, results = self.role, self._results
+        for number in call.abandoned:
+            results.abandon(number)
+        if not self._enter_scope(call):
+            # This call was sent before the driver knew. Running it would take a stage past its own stop.
+            return []
+        results.begin(max(len(inputs), 1))
+        if call.streams:
+            return [results.resume(number) for number in call.streams]
+        if role.is_source:
+            returned = role.stage([_open(payload) for payload in inputs]) if role.takes_batch else role.stage()
+            return [results.make(returned, self._copy)]
+        if not inputs:
+            # A gang's member with no share still takes part in the others' collectives.
+            return _one_each(self._function([]), 0)
+        made: list[Result] = []
+        step = call.slice or len(inputs)
+        if isinstance(self._function, PerItem) and self._function.has_awaited:
+            step = len(inputs) if role.has_set_batch else CALLS_AT_ONCE
+        elif role.one_at_a_time:
+            step = 1
+        # A stage may reuse its arrays from one slice to the next.
+        must_copy = self._copy or step < len(inputs)
+        while len(made) < len(inputs) and not (made and results.is_spent):
+            part = slice(len(made), len(made) + step)
+            items = list(call.digests[part]) if role.reads_cache else [_open(payload) for payload in inputs[part]]
+            for value in _one_each(self._function(items), len(items)):
+                digest = call.digests[len(made)] if call.digests and not role.reads_cache else None
+                made.append(
+                    self._make_and_cache(value, digest, must_copy) if digest else results.make(value, must_copy)
+                )
+        return made
+
+    def _enter_scope(self, call: Call) -> bool:
         for number in call.forget:
             self._scopes.pop(number, None)
         view = self._scopes.setdefault(call.scope, _ScopeView())
@@ -171,59 +210,21 @@ class StageRunner:
         view.feedback |= {
             name: (version, serialized.deserialize()) for name, (version, serialized) in call.feedback.items()
         }
-        if view.ended:
-            # This call was sent before the driver knew. Running it would take a stage past its own stop.
-            return []
         self._context.shared, self._context.state, self._context.feedback = view.shared, view.state, view.feedback
+        return not view.ended
 
-        role = self.role
-        returned = role.stage([_open(payload) for payload in inputs]) if role.takes_batch else role.stage()
-        values = [returned] if role.is_source else _one_each(returned, len(inputs))
-        return [self._result(value) for value in values]
-
-    def _result(self, value: Any) -> Result:
-        contents: dict[str, bytes] = {}
+    def _make_and_cache(self, value: Any, digest: str, must_copy: bool) -> Result:
         try:
-            while isinstance(value, Artifacts):
-                contents |= _contents(value.files)
-                value = value.result
-            result = self._interpret(value)
-        except (SerializationError, ValueError) as error:
-            return Result(fault=fault_of(error))
-        if contents:
-            result.contents = contents
-            result.files = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+            value, is_whole = _listed(value)
+        except Exception as error:  # noqa: BLE001 - It goes to the driver whole.
+            value, is_whole = Raised(fault_of(error)), False
+        result = self._results.make(value, must_copy)
+        if is_whole and not (result.fault or result.stop):
+            try:
+                self._cached[digest] = codec.dumps(value)
+            except codec.NotPlainError as error:
+                self._context.warn(f"some results are not cached, because {error}")
         return result
-
-    def _interpret(self, value: Any) -> Result:
-        role = self.role
-        if isinstance(value, Failed):
-            return Result(fault=Fault(str(value.reason)))
-        if isinstance(value, Stop):
-            return Result([] if value.value is None else [_PLAIN.wrap(value.value, self._copy)], stop=True)
-        if isinstance(value, Done):
-            if not role.is_source:
-                raise SerializationError("only a source may return Done")
-            return Result(done=True)
-        if role.carries_parts:
-            if isinstance(value, Many | Split):
-                raise SerializationError(f"a part of a join must give one value, not {type(value).__name__}")
-            return Result([role.outputs.wrap(value, self._copy)])
-        if value is None:
-            return Result()
-        if isinstance(value, Split) != (role.whole is not None):
-            raise SerializationError("a stage must return Split if, and only if, a later stage joins it")
-        if role.whole:
-            return Result([self._part(part) for part in value.parts], role.whole.wrap(value.whole))
-        if isinstance(value, Many):
-            # A generator may fill one array again and again.
-            return Result([role.outputs.wrap(item) for item in value.values])
-        return Result([role.outputs.wrap(value, self._copy)])
-
-    def _part(self, value: Any) -> Envelope:
-        envelope = self.role.outputs.wrap(value)
-        envelope.digest = value_id(value)
-        return envelope
 
     def _published(self) -> list[Published]:
         published = []
@@ -239,24 +240,15 @@ class StageRunner:
         files, state = (saved.files, saved.result) if isinstance(saved, Artifacts) else ({}, saved)
         if not isinstance(state, bytes):
             raise UsageError(f"save() must return bytes, not {type(state).__name__}")
-        return state, _contents(files)
+        return state, artifact_contents(files)
 
     def _reply(self, event: Ready | SetupFailed | Returned) -> WorkerReply:
         effects, self._context.effects = self._context.effects, Effects()
-        printed = self._printed.getvalue()
-        self._printed.seek(0)
-        self._printed.truncate()
-        figures = json.loads(json.dumps(effects.figures, default=untagged)) if effects.figures else []
-        samples = self._sampler.take() if self._sampler else []
-        return WorkerReply(
-            event,
-            figures,
-            [str(text) for text in effects.warnings],
-            printed,
-            samples,
-            imported=self._imported(),
-            wrote=take_writes(),
-        )
+        reply = WorkerReply(event, warnings=list(map(str, effects.warnings)), wrote=take_writes())
+        reply.printed, reply.log = self._printed.take() if self._printed else ("", "")
+        reply.figures = json.loads(json.dumps(effects.figures, default=codec.untagged)) if effects.figures else []
+        reply.gpu_samples, reply.imported = self._sampler.take() if self._sampler else [], self._imported()
+        return reply
 
     def _imported(self) -> list[str]:
         if len(sys.modules) == len(self._modules):
@@ -273,7 +265,8 @@ def _open(payload: Any) -> Any:
 
 def _one_each(returned: Any, count: int) -> list[Any]:
     if not isinstance(returned, Iterable) or isinstance(returned, str | bytes | Mapping):
-        raise UsageError(f"a stage must return a list with one result per item, not {type(returned).__name__}")
+        advice = ": add an async function with map()" if hasattr(returned, "__await__") else ""
+        raise UsageError(f"a stage must return a list with one result per item, not {type(returned).__name__}{advice}")
     values = list(returned)
     if len(values) != count:
         raise UsageError(
@@ -282,9 +275,17 @@ def _one_each(returned: Any, count: int) -> list[Any]:
     return values
 
 
-def _contents(files: Mapping[str, bytes | str]) -> dict[str, bytes]:
-    for name, data in files.items():
-        check_artifact_name(str(name))
-        if not isinstance(data, bytes | str):
-            raise SerializationError(f"the artifact {name!r} must be bytes or text, not {type(data).__name__}")
-    return {str(name): as_bytes(data) for name, data in files.items()}
+def _listed(value: Any) -> tuple[Any, bool]:
+    """A result with its generator drained, and whether nothing in it has failed."""
+    if isinstance(value, Artifacts):
+        result, is_whole = _listed(value.result)
+        return Artifacts(dict(value.files), result), is_whole
+    if isinstance(value, Split):
+        return dataclasses.replace(value, parts=[copy.deepcopy(part) for part in value.parts]), True
+    if isinstance(value, Many):
+        # A generator may fill one array again and again.
+        values = [copy.deepcopy(one) for one in value.values]
+        return Many(values), not any(
+            isinstance(one.value if isinstance(one, Row) else one, Failed | Raised) for one in values
+        )
+    return value, True

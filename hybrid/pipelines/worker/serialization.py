@@ -24,6 +24,8 @@ import cloudpickle
 
 from hybrid.pipelines.graph import Graph, StageSpec
 from hybrid.pipelines.scheduler.messages import Call, Envelope
+from hybrid.runs import columnar
+from hybrid.runs.dependencies import ItemIds
 from hybrid.runs.fingerprint import bound_values, value_id
 from hybrid.runs.source import is_users_module, nested_code
 
@@ -58,6 +60,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     together = False
 
     def reducer_override(self, value: Any) -> Any:
+        if not self.together and columnar.is_arrow(value):
+            is_batch = columnar.is_a(value, "pyarrow", "RecordBatch")
+            return columnar.arrow_from, (pickle.PickleBuffer(columnar.arrow_bytes(value)), is_batch)
+        if not self.together and columnar.is_plain_tensor(value):
+            if value.device.type != "cpu":
+                return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(5)
+            kind, shape, data = columnar.tensor_parts(value)
+            return columnar.tensor_from, (kind, shape, pickle.PickleBuffer(data), value.requires_grad)
         is_class = isinstance(value, type)
         if is_class and not self.together and value in _pickled:
             return _load_class, (_pickled[value],)
@@ -171,12 +181,16 @@ class EnvelopeMaker:
 
     keys: dict[str, Callable[[Any], Hashable]]
     scores: dict[str, Callable[[Any], float]]
+    digest: Callable[[Any], str] | None = None
 
     @classmethod
     def after(cls, graph: Graph, producer: str) -> "EnvelopeMaker":
         # A join's key is that of its whole, not of each part.
         stages = [stage for stage in graph.consumers(producer) if not stage.join]
-        return cls._of(stages)
+        maker, caches = cls._of(stages), {stage.cache for stage in stages}
+        if True in caches:
+            return dataclasses.replace(maker, digest=ItemIds(stage.stage for stage in graph.stages))
+        return dataclasses.replace(maker, digest=value_id) if "memory" in caches else maker
 
     @classmethod
     def into_join(cls, graph: Graph, splitter: str) -> "EnvelopeMaker | None":
@@ -193,6 +207,8 @@ class EnvelopeMaker:
     def wrap(self, value: Any, copy: bool = True) -> Envelope:
         serialized = serialize(value, copy)
         envelope = Envelope(serialized, serialized.size)
+        envelope.rows = columnar.row_count(value)
+        envelope.digest = self.digest(value) if self.digest else None
         if not self.keys and not self.scores:
             return envelope
         try:

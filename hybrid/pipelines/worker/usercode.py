@@ -31,7 +31,7 @@ def load(target: str) -> Any:
     file, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
         raise UsageError(f"{target}: expected FILE.py:NAME or module:NAME")
-    module = _load_file(file) if file.endswith(".py") else _load_module(file)
+    module = load_file(file) if file.endswith(".py") else _load_module(file)
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UsageError(f'{file} has no "{name}"; it defines {", ".join(own) or "nothing"}')
@@ -44,7 +44,7 @@ def _add_to_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _load_file(file: str) -> Any:
+def load_file(file: str) -> Any:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UsageError(f"{file}: no such Python file")

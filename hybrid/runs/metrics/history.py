@@ -193,7 +193,7 @@ class History:
     def _call(self, now: float, event: Event) -> None:
         place, seconds = (event["stage"], event["replica"]), event["seconds"]
         track = self.tracks[place]
-        track.busy.add(now - seconds, now)
+        track.busy.add(max(now - seconds * event.get("weight", 1), min(track.calling_since, now - seconds)), now)
         if event.get("cold") and self.specs[place[0]]["wants_gpu"]:
             track.cold.add(now - seconds, now)
             self.cold_seconds[place[0]] += seconds * self.members(place[0])

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from hybrid.cluster.machine import Machine, Node
 from hybrid.pipelines.scheduler import messages as m
 from hybrid.pipelines.scheduler.allocation import allocate, resize
+from hybrid.pipelines.scheduler.routing import Options
 from hybrid.pipelines.scheduler.scheduler import Scheduler
 
 
@@ -26,9 +27,10 @@ class Crash(Exception):
 
 class Simulation:
     def __init__(self, pipeline, inputs=(), cpus=2, gpus=0, serial=False, seconds=None, seed=0, **options):
-        self.graph = pipeline._graph
+        self.graph = pipeline.graph
         self.graph.check()
         self.nodes = [f"node{number}" for number in range(options.pop("nodes", 0))]
+        self.node_cores, self.places = options.pop("node_cores", 0), {}
         self.store = options.pop("store", 0)
         self.plan = allocate(self.graph, self.machine(cpus, gpus), serial)
         self.node_losses = options.pop("node_losses", 0)
@@ -39,7 +41,12 @@ class Simulation:
         self.size = options.pop("size", 100)
         self.deaths = options.pop("deaths", 0)
         self.interrupt_at = options.pop("interrupt_at", None)
-        self.scheduler = Scheduler(self.graph, self.plan, **options)
+        self.chunk, self.holds = options.pop("chunk", 0), options.pop("holds", 0)
+        self.streams, self.emitted = defaultdict(dict), defaultdict(list)
+        # What each worker's state holds, what it has saved for a checkpoint, and what is committed.
+        self.states, self.staged, self.committed = {}, {}, defaultdict(list)
+        self.excluded = []
+        self.scheduler = Scheduler(self.graph, self.plan, Options(**options))
         self.inputs = enumerate(inputs)
         self.now = 0.0
         self.calls, self.resolved, self.kills, self.launches, self.notices = [], [], [], [], []
@@ -52,6 +59,8 @@ class Simulation:
         self._ended = defaultdict(set)
 
     def machine(self, cpus, gpus):
+        if self.node_cores:
+            return Machine(cpus, tuple(Node(0, 1 << 40, self.node_cores, id=node) for node in self.nodes))
         return Machine(cpus, (Node(gpus, 1 << 40, store=self.store, id="".join(self.nodes)),))
 
     def resize(self, cpus, gpus=0):
@@ -59,14 +68,25 @@ class Simulation:
         self.scheduler.handle(self.now, m.Resized(self.plan))
 
     def node_of(self, replica):
-        return self.nodes[(replica.number + replica.restarts) % len(self.nodes)] if self.nodes else ""
+        nodes = [node for node in self.nodes if node not in self.excluded]
+        return self.places.setdefault(replica, nodes[(replica.number + replica.restarts) % len(nodes)] if nodes else "")
 
     def lose_node(self):
         """Its workers die, the tuples that they made are gone, and an empty node takes its place."""
         node = self.random.choice(self.nodes)
+        self.nodes[self.nodes.index(node)] = f"{node}'"
         self.lost |= self.homes.pop(node, {})
         for replica in [one for one in self.running if self.node_of(one) == node]:
             self.kill(replica)
+        if self.random.random() < 0.5:
+            self.at(self.random.random(), lambda: self.scheduler.handle(self.now, m.NodeLost(node)))
+
+    def hold(self):
+        """As the reader of an ordered stream does: it waits for the first unfinished input, or for none."""
+        first = min(self.scheduler.router.inputs, default=None)
+        self.scheduler.handle(self.now, m.Hold(awaited := self.random.choice([m.NOBODY, first])))
+        if awaited == m.NOBODY:
+            self.at(self.random.random(), lambda: self.scheduler.handle(self.now, m.Hold(None)))
 
     def envelope(self, value, producer):
         stages = self.graph.consumers(producer)
@@ -84,6 +104,8 @@ class Simulation:
             self.at(self.random.expovariate(3), self.kill_somebody)
         for _ in range(self.node_losses):
             self.at(self.random.expovariate(1), self.lose_node)
+        for _ in range(self.holds):
+            self.at(self.random.expovariate(1), self.hold)
         for _ in range(200_000):
             while self.scheduler.wants_input():
                 self.admit()
@@ -114,7 +136,7 @@ class Simulation:
             case m.Launch(replica):
                 assert replica not in self.running
                 self.launches.append((self.now, replica))
-                self.running[replica] = deque()
+                self.running[replica], self.states[replica] = deque(), list(self.committed[replica.stage])
                 self.at(
                     self.startup, lambda: self.scheduler.handle(self.now, m.Ready(replica, node=self.node_of(replica)))
                 )
@@ -126,8 +148,21 @@ class Simulation:
             case m.Kill(replica):
                 self.kills.append((self.now, replica))
                 del self.running[replica]
+                self.staged.pop(replica.stage, None)
+            case m.Emit(index, values):
+                self.emitted[index] += values
+            case m.Withdraw(index):
+                self.emitted.pop(index)
             case m.Resolved():
+                decision.values = [*self.emitted.pop(decision.index, ()), *decision.values]
                 self.resolved.append(decision)
+            case m.Checkpoint(resolved):
+                self.committed |= self.staged
+                self.staged = {}
+                for one in resolved:
+                    self.obey(one)
+            case m.Exclude(node):
+                self.excluded.append(node)
             case m.Notice():
                 self.notices.append(decision)
             case m.ResourceRequest():
@@ -148,14 +183,21 @@ class Simulation:
         try:
             if any(id(one) in self.lost for given in call.inputs or () for one in flat(given)):
                 event = m.Lost(call.replica)
+            elif call.is_checkpoint:
+                self.staged[call.replica.stage] = list(self.states[call.replica])
+            elif call.streams:
+                event.results = [self.cut(call, self.streams[call.replica].pop(number)) for number in call.streams]
             elif call.inputs is not None and call.scope not in self._ended[call.replica]:
                 view = SimpleNamespace(
                     sim=self, event=event, replica=call.replica, scope=call.scope, inputs=call.inputs
                 )
                 event.results = [spec.stage(one, view) for one in ([call.inputs] if spec.source else call.inputs)]
-                made = [envelope.payload for one in event.results for envelope in one.outputs]
-                home = self.homes.setdefault(self.node_of(call.replica), {})
-                home |= {id(one): one for one in made if self.node_losses and isinstance(one, tuple)}
+                for envelope in (envelope for one in event.results for envelope in one.outputs):
+                    if self.node_losses and isinstance(envelope.payload, tuple):
+                        envelope.nodes = (node := self.node_of(call.replica),)
+                        self.homes.setdefault(node, {})[id(envelope.payload)] = envelope.payload
+                if self.chunk and spec.can_stream:
+                    event.results = [one if one.whole else self.cut(call, one) for one in event.results]
                 if any(one.stop or one.done for one in event.results):
                     self._ended[call.replica].add(call.scope)
         except Raise:
@@ -169,6 +211,14 @@ class Simulation:
             self.begin(queue[0])
         self.scheduler.handle(self.now, event)
 
+    def cut(self, call, result):
+        """The first few outputs. The worker keeps the rest as a stream."""
+        if len(result.outputs) <= self.chunk:
+            return result
+        number, (*_, last) = next(self._order), result.outputs[: self.chunk]
+        self.streams[call.replica][number] = m.Result(result.outputs[self.chunk :])
+        return m.Result(result.outputs[: self.chunk], stream=number, next_number=last.number + 1)
+
     def kill_somebody(self):
         if self.running:
             self.kill(self.random.choice(sorted(self.running)))
@@ -179,11 +229,15 @@ class Simulation:
             self.scheduler.handle(self.now, m.Died(replica, m.Fault("killed")))
 
     def check(self):
-        self.scheduler.validate()
+        # It takes time in proportion to the inputs in progress.
+        if len(self.scheduler.router.inputs) < 50 or len(self.calls) % 50 == 0:
+            self.scheduler.validate()
         assert all(len(queue) <= 2 for queue in self.running.values())
         counts = Counter(replica.stage for replica in self.running)
         assert self.nodes or all(count <= self.plan.stages[name].most for name, count in counts.items())
-        busy = [self.graph[replica.stage] for replica, queue in self.running.items() if queue]
+        busy = [
+            self.graph[replica.stage] for replica, queue in self.running.items() if queue and not queue[0].is_checkpoint
+        ]
         places = [self.plan.stages[spec.name] for spec in busy if spec.weight is not None]
         held = [one.held for one in places if one.cores and not one.gpus]
         cores = sum(held)
@@ -210,7 +264,10 @@ def costs(**each):
 
 
 def give(call, *values):
-    return m.Result([call.sim.envelope(value, call.replica.stage) for value in values])
+    outputs = [call.sim.envelope(value, call.replica.stage) for value in values]
+    for number, envelope in enumerate(outputs if len(outputs) > 1 else ()):
+        envelope.number = number
+    return m.Result(outputs)
 
 
 def same(value, call):

@@ -30,6 +30,7 @@ def test_an_upstream_pool_does_not_starve_the_stage_that_feeds_the_accelerator()
     assert simulation.scheduler.summary()["gpu"]["starved_seconds"] < 20
 
 
+@pytest.mark.long
 def test_cores_follow_costs_that_shift_and_idle_replicas_are_ended():
     def seconds(call):
         each = {"a": (1, 0.1), "b": (0.2, 0.2), "c": (0.1, 1)}[call.replica.stage]
@@ -39,6 +40,14 @@ def test_cores_follow_costs_that_shift_and_idle_replicas_are_ended():
     assert simulation.now < 1.05 * 6000 * 1.3 / 26
     assert [alive(simulation, stage, 120) for stage in "abc"] == pytest.approx([21, 5, 3], abs=3)
     assert [alive(simulation, stage, 240) for stage in "abc"] == pytest.approx([3, 5, 21], abs=3)
+
+
+def test_long_calls_leave_the_cores_that_keep_the_accelerators_fed():
+    pipeline = line("search", "featurize", batch=1).stage(same, "gpu", gpus=1, replicas="auto", batch=1)
+    seconds = costs(search=250, featurize=4, gpu=8)
+    simulation = Simulation(pipeline, range(1500), cpus=128, gpus=4, startup=5, seconds=seconds).run()
+    # The cores have 1,500 × 262 s of work, and the GPUs cannot begin the last search's items before it ends.
+    assert simulation.now < 1500 * 262 / 128 + 250 + 50
 
 
 def test_cores_and_gpus_that_join_are_taken_up():

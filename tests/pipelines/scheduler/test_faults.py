@@ -155,7 +155,10 @@ def test_a_call_that_waits_for_a_lost_node_is_not_hung():
     [
         (lambda scheduler: scheduler.stages["same"].queue.reserve(1, 0), "keeps room for calls in flight"),
         (lambda scheduler: scheduler.stages["same"].replicas.starting.clear(), "starting, idle or busy"),
-        (lambda scheduler: scheduler.stages["same"].queue.remove(bool), "input 0 counts 1 live items, and has 0"),
+        (
+            lambda scheduler: scheduler.stages["same"].queue.remove(scheduler.stages["same"].queue),
+            "input 0 counts 1 live items, and has 0",
+        ),
     ],
 )
 def test_validate_finds_a_planted_fault_and_prints_the_last_events(corrupt, message):

@@ -33,7 +33,9 @@ def test_time_is_told_apart_as_busy_starved_and_blocked():
 @pytest.mark.parametrize(("seconds", "size"), [(0.1, 1), (0.01, 5), (0.001, 50), (1e-6, 1024)])
 def test_batches_grow_until_a_call_lasts_50_ms(seconds, size):
     simulation = Simulation(Pipeline("p").stage(same), range(size * 12), seconds=costs(same=seconds)).run()
-    assert max(len(call.inputs) for call in simulation.calls_of("same")) == size
+    sizes = sorted(len(call.inputs) for call in simulation.calls_of("same"))
+    # A few calls try whether a larger batch would be quicker.
+    assert (sizes[-4], sizes[-1] <= 4 * size) == (size, True)
 
 
 @pytest.mark.parametrize(("queue", "most"), [(Queue(), 3), (Queue(bytes=55 << 20), 5), (Queue(bytes=1), 1)])
@@ -95,7 +97,8 @@ def test_a_rare_key_is_not_starved_by_a_warm_one():
 
 def test_equal_parts_are_computed_once_for_all_their_joins():
     pipeline = Pipeline("p", window=2).stage(lambda pair, call: split(call, pair, pair), "chains")
-    pipeline.stage(lambda chain, call: give(call, chain.upper()), "search").stage(same, "pair", join="chains")
+    pipeline.stage(lambda chain, call: give(call, chain.upper()), "search", cache="memory")
+    pipeline.stage(same, "pair", join="chains")
     simulation = Simulation(pipeline, ["ab", "ac", "aa", "cb"]).run()
     assert sorted(chain for call in simulation.calls_of("search") for chain in call.inputs) == ["a", "b", "c"]
     assert sorted(simulation.values()) == [["aa", "A", "A"], ["ab", "A", "B"], ["ac", "A", "C"], ["cb", "C", "B"]]

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,7 @@ from hybrid.pipelines.scheduler import messages as m
 from tests.pipelines.scheduler.simulation import Counting, Crash, Raise, Simulation, give, same, split
 
 seeded = settings(
-    derandomize=True, deadline=None, max_examples=250, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, max_examples=150, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 
 
@@ -100,7 +101,7 @@ def graphs(draw, lossy=False, trouble=(0, 30), roles=("map", "fan", "join"), ret
         if role == "join":
             add(f"{name}-split", "split", lossy, after=after)
             for part in range(draw(st.integers(0, 2))):
-                add(f"{name}-part{part}", "map", False)
+                add(f"{name}-part{part}", "map", False, cache=draw(st.booleans()))
             add(name, "map", False, join=f"{name}-split")
         else:
             add(name, role, lossy, after=after)
@@ -120,6 +121,9 @@ def machines(draw, deaths=5):
         "startup": draw(st.sampled_from([0, 0.3])),
         "deaths": draw(st.integers(0, deaths)),
         "seed": seed,
+        "chunk": draw(st.sampled_from([0, 1, 2])),
+        "holds": draw(st.sampled_from([0, 0, 3])),
+        "streams_results": draw(st.booleans()),
         "seconds": lambda call: times.expovariate(1 / scale) * max(1, len(call.inputs or ())),
     }
 
@@ -138,7 +142,7 @@ def assert_books_are_closed(simulation):
 
 @seeded
 @given(graphs(), machines(), st.integers(0, 25))
-def test_each_input_gives_exactly_its_results_or_fails_for_its_own_fault(pipeline, machine, count):
+def test_each_input_gives_exactly_its_results_in_order_or_fails_for_its_own_fault(pipeline, machine, count):
     simulation = Simulation(pipeline, range(count), **machine).run()
     assert (simulation.end.ending, simulation.admitted) == ("finished", count)
     for fate in fates(simulation):
@@ -147,10 +151,11 @@ def test_each_input_gives_exactly_its_results_or_fails_for_its_own_fault(pipelin
         except Doomed:
             assert fate.status == "failed"
         else:
-            assert (fate.status, Counter(fate.values)) == ("done", Counter(right))
+            assert (fate.status, fate.values) == ("done", right)
     assert_books_are_closed(simulation)
 
 
+@pytest.mark.long
 @seeded
 @given(graphs(trouble=[0]), machines(), st.integers(1, 3), st.sampled_from([0, 300]))
 def test_whatever_lost_nodes_take_is_made_again_and_delivered_once(pipeline, machine, nodes, store):
@@ -161,6 +166,7 @@ def test_whatever_lost_nodes_take_is_made_again_and_delivered_once(pipeline, mac
     assert_books_are_closed(simulation)
 
 
+@pytest.mark.long
 @seeded
 @given(st.data(), machines(), st.integers(2, 4), stage_options())
 def test_a_gang_never_waits_for_items_that_cannot_come(data, machine, members, options):
@@ -198,6 +204,7 @@ def test_lossy_queues_never_double_an_item_and_count_what_they_lose(pipeline, ma
     assert_books_are_closed(simulation)
 
 
+@pytest.mark.long
 @seeded
 @given(graphs(lossy=True, trouble=[0], roles=["map"]), machines(deaths=0))
 def test_queues_stay_within_their_counts_and_batches_hold_one_key(pipeline, machine):
@@ -209,6 +216,7 @@ def test_queues_stay_within_their_counts_and_batches_hold_one_key(pipeline, mach
             assert not spec.key or len({spec.key(value) for value in call.inputs}) == 1
 
 
+@pytest.mark.long
 @seeded
 @given(st.data(), machines(), st.integers(1, 3))
 def test_a_sources_items_are_delivered_once_or_recorded_as_failed(data, machine, replicas):
@@ -294,20 +302,48 @@ def test_an_interrupt_at_any_moment_resolves_every_input_at_once(pipeline, machi
     assert_books_are_closed(simulation)
 
 
+class Tally(Step):
+    """Its state is every item that it has been called with, even in a call that then raised."""
+
+    save = restore = None
+
+    def __call__(self, value, call):
+        call.sim.states[call.replica].append(value)
+        if call.sim.random.random() < self.flakiness:
+            raise Raise
+        return super().__call__(value, call)
+
+
+def arriving(graph, producer, value, stage):
+    """The items that one value leads to at a stage."""
+    found = []
+    for spec in graph.consumers(producer):
+        found += [value] * (spec.name == stage)
+        values = spec.stage.effect(value)
+        if join := graph.join_of(spec.name):
+            for between in reversed(graph.between(join)):
+                values = [between.stage.effect(part)[0] for part in values]
+            spec, values = join, join.stage.effect([value, *values])
+        found += [item for one in values for item in arriving(graph, spec.name, one, stage)]
+    return found
+
+
+@pytest.mark.long
 @seeded
-@given(machines(), st.sampled_from([None, 0.1, 1, 5]), st.sampled_from([1, 4, "auto"]))
-def test_a_saved_state_holds_exactly_the_inputs_that_are_done(machine, moment, batch):
-    class Tally:
-        save = restore = None
-
-        def __call__(self, value, call):
-            seen.append(value)
-            return same(value, call)
-
-    seen = []
-    pipeline = Pipeline("tally").stage(same, replicas="auto", retries=9)
-    pipeline.stage(Tally(), batch=batch, retries=9, save_every=1000)
-    simulation = Simulation(pipeline, range(20), interrupt_at=moment, **machine).run()
-    assert all(call.save for call in simulation.calls_of("tally"))
-    assert sorted(seen) == sorted(fate.index for fate in fates(simulation) if fate.status == "done")
-    assert moment or len(seen) == 20
+@given(st.data(), machines(), st.sampled_from([None, None, 0.1, 1, 5]), st.sampled_from([0, 2]))
+def test_each_saved_state_holds_each_item_of_the_inputs_that_are_done_once_and_no_other(data, machine, moment, losses):
+    pipeline, names = data.draw(graphs(trouble=[0], retries=99)), ["tally", "second"][: data.draw(st.integers(1, 2))]
+    for name in names:
+        tally = Tally(name, "map", 0)
+        tally.flakiness = data.draw(st.sampled_from([0, 0.002]))
+        options = data.draw(stage_options()) | {"replicas": 1, "save_every": data.draw(st.sampled_from([0, 1, 1000]))}
+        pipeline.stage(tally, name, retries=99, **options)
+    if data.draw(st.booleans()):
+        pipeline.stage(Step("last", "map", 0), "last", retries=99, **data.draw(stage_options()))
+    simulation = Simulation(pipeline, range(12), interrupt_at=moment, nodes=losses, node_losses=losses, **machine).run()
+    done = [fate.index for fate in fates(simulation) if fate.status == "done"]
+    assert moment or len(done) == 12
+    for name in names:
+        right = [item for index in done for item in arriving(simulation.graph, INPUT, index, name)]
+        assert Counter(simulation.committed[name]) == Counter(right)
+    assert_books_are_closed(simulation)

@@ -1,0 +1,70 @@
+"""`cache=True`: each stage's results, by a digest of all that they depend on, in one SQLite file of the run folder."""
+
+import contextlib
+import io
+import sqlite3
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import HybridError
+from hybrid.files import writing
+from hybrid.pipelines.worker.outputs import Miss
+from hybrid.runs import codec
+from hybrid.runs.outputs import INTERNAL, inside
+
+_FILE = f"{INTERNAL}/cache-1.sqlite"
+
+
+class CacheReader:
+    """The stage that gives an item's stored result for its digest."""
+
+    def __init__(self, path: Path, version: str) -> None:
+        self._path, self._version = path, version
+
+    @cached_property
+    def _database(self) -> sqlite3.Connection:
+        return sqlite3.connect(self._path, timeout=60, check_same_thread=False)
+
+    def __call__(self, digest: str) -> Any:
+        query = "SELECT result FROM results WHERE stage = ? AND item = ?"
+        with contextlib.suppress(sqlite3.Error, TypeError, ValueError):
+            ((data,),) = self._database.execute(query, (self._version, digest)).fetchall()
+            return codec.load(io.BytesIO(data))
+        return Miss()
+
+
+class Cache:
+    """`versions` has a digest of each stage that has a cache. With `force`, nothing counts as held."""
+
+    def __init__(self, folder: Path, versions: Mapping[str, str], force: bool) -> None:
+        self._path, self._versions = inside(folder, _FILE).absolute(), versions
+        with writing(self._path):
+            self._path.parent.mkdir(exist_ok=True)
+        self.held: dict[str, set[str]] = {name: set() for name in versions}
+        try:
+            self._database = sqlite3.connect(self._path, timeout=60, check_same_thread=False)
+            self._database.execute(
+                "CREATE TABLE IF NOT EXISTS results (stage, item, result, PRIMARY KEY (stage, item))"
+            )
+            for name, version in () if force else versions.items():
+                rows = self._database.execute("SELECT item FROM results WHERE stage = ?", (version,))
+                self.held[name].update(item for (item,) in rows)
+        except sqlite3.Error as error:
+            raise HybridError(f"cannot read the cache {self._path}: {error}; it is safe to delete") from None
+
+    def readers(self) -> dict[str, CacheReader]:
+        return {name: CacheReader(self._path, self._versions[name]) for name, held in self.held.items() if held}
+
+    def add(self, results: list[tuple[str, str, bytes]]) -> None:
+        """Each is a stage's name, an item's digest and the result."""
+        rows = ((self._versions[stage], item, result) for stage, item, result in results)
+        try:
+            with self._database:
+                self._database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", rows)
+        except sqlite3.Error as error:
+            raise HybridError(f"cannot write {self._path}: {error}; mend that and run the same command again") from None
+
+    def close(self) -> None:
+        self._database.close()
