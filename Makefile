@@ -56,9 +56,13 @@ bench-plan: data .venv/bench.installed
 	$(BIN)/python benchmarks/plan.py --data "$(DATA)/fold"
 
 bench-sat: data .venv/bench.installed
-	$(BIN)/python benchmarks/sat.py "$(DATA)/sat"
-	$(BIN)/python benchmarks/sat.py "$(DATA)/sat" --suite ablation \
-		--only 'f2000|g125.17|unif-k7|uuf250-01|vmpc|manol|k3-v2000.*s1|k5-v500.*s1|planted.*s1'
+	$(BIN)/python benchmarks/sat.py "$(DATA)/sat" "$(DATA)/sat-hard" --keep runs/bench-sat
+	$(BIN)/python benchmarks/sat_easy.py
+	$(BIN)/python benchmarks/sat_parallel.py "$(DATA)"/sat-hard/assoc* "$(DATA)"/sat-hard/sha3* "$(DATA)"/sat/eq.atree* \
+		$(addprefix runs/bench-sat/,waerden-3-11-114.cnf factor-34359738337.cnf)
+	$(BIN)/python benchmarks/sat_parallel.py --workers 4 --modes guided,random \
+		$(addprefix runs/bench-sat/,uniform-k3-v2000-r4.0-s1.cnf uniform-k5-v250-r19-s1.cnf factor-524278087121.cnf) \
+		"$(DATA)"/sat/vmpc* "$(DATA)"/sat-hard/md5* "$(DATA)"/sat-hard/38bits*
 	PJRT_NPROC=1 $(BIN)/python benchmarks/sat_kernels.py
 
 bench-rl: data .venv/bench.installed

@@ -1,10 +1,19 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from hybrid.cluster.local_ray import private_ray
 from tests.cluster.nodes import Nodes
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier runs the engine inline, and leaves each test's twin on Ray to the long one."""
+    for item in items:
+        if "ray_cluster" in item.fixturenames or "ray" in re.split(r"[][-]", item.name):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(scope="session")

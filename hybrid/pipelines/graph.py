@@ -81,7 +81,7 @@ class StageSpec:
     weight: float | None = 1
     retries: int = 2
     optional: bool = False
-    local: bool = False
+    local: bool | Literal["thread"] = False
     grace: float | None = None
     save_every: float = 0
     gang: bool = False
@@ -126,6 +126,9 @@ class StageSpec:
             "retries must be a whole number": is_count(self.retries, 0),
             "gpus, memory, wait, weight, grace and save_every cannot be negative": min(amounts) >= 0,
             "gpus above 1 must be a whole number": self.gpus <= 1 or self.gpus == int(self.gpus),
+            'local must be True, False or "thread"': self.local in (True, False, "thread"),
+            "a stage on the driver's thread has one replica, and no timeout": self.local != "thread"
+            or (self.replicas == 1 and not self.timeout),
             "a local stage cannot have GPUs": not (self.local and self.gpus),
             "restore needs a save method": self.stateful or not hasattr(self.stage, "restore"),
             "a stage with state has one replica, or is a gang": not self.stateful
@@ -169,6 +172,8 @@ class Graph:
     feedback: tuple[FeedbackSpec, ...] = ()
     scoped: bool = False
     scope_limit: float | None = None
+    focused: tuple[str, ...] = ()
+    """The sources that serve the oldest scope, where others take turns among all."""
     window: int | None = None
     boot_after: float = 0
     row_unit: str | None = None
@@ -188,7 +193,9 @@ class Graph:
     def with_timeout(self, seconds: float | None) -> "Graph":
         """`seconds` for each stage that has no limit of its own. A source in a scope is bound by the scope's."""
         stages = tuple(
-            stage if stage.timeout or (stage.source and self.scoped) else replace(stage, timeout=seconds)
+            stage
+            if stage.timeout or stage.local == "thread" or (stage.source and self.scoped)
+            else replace(stage, timeout=seconds)
             for stage in self.stages
         )
         return replace(self, stages=stages)
@@ -254,6 +261,8 @@ class Graph:
             not self.row_unit or (len(self.consumers(INPUT)) == 1 and not self.scoped),
             f'pipeline "{self.name}" reads {self.row_unit}s, so only its reader can take the inputs, and in no race',
         )
+        for name in self.focused:
+            require(name in known - {INPUT} and self[name].source, f'focused: no source is called "{name}"')
         require(len({link.name for link in self.feedback}) == len(self.feedback), "two feedbacks have the same name")
         for feedback in self.feedback:
             for name in (*feedback.publishers, *feedback.readers):

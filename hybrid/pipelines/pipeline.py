@@ -45,7 +45,7 @@ class StageOptions(TypedDict, total=False):
     weight: float | None
     retries: int
     optional: bool
-    local: bool
+    local: bool | Literal["thread"]
     grace: float | None
     save_every: float
     gang: bool
@@ -120,7 +120,8 @@ class Pipeline:
             save_every: Seconds between saves of its state while sources feed it; 0.
 
         Races:
-            local: Run in a child process of the driver, which starts at once while Ray boots; False.
+            local: Run in a child process of the driver, which starts at once while Ray boots; False. With
+                `"thread"`, run on a thread of the driver itself, where a call cannot be killed and should be short.
             grace: Seconds for which a call may outlast its scope before its replica is replaced; 1, or 0 if local.
 
         >>> def lengths(words):
@@ -264,12 +265,13 @@ class Pipeline:
         self.graph = dataclasses.replace(self.graph, feedback=(*self.graph.feedback, spec))
         return self
 
-    def scoped(self, time_limit: float | None = None, at_once: int = 1) -> Self:
+    def scoped(self, time_limit: float | None = None, at_once: int = 1, focused: str | Sequence[str] = ()) -> Self:
         """Make the sources race on each input. They see it as `context.shared`, and the first `Stop` ends it.
 
         Args:
             time_limit: Seconds for each input.
             at_once: How many inputs are raced at a time.
+            focused: Sources that work on the oldest of those inputs. The others take turns among all of them.
 
         >>> from hybrid.pipelines import Stop
         >>> class Root:
@@ -281,7 +283,9 @@ class Pipeline:
         [2.0, 3.0]
         """
         require(is_count(at_once), f"at_once must be at least 1, not {at_once}")
-        self.graph = dataclasses.replace(self.graph, scoped=True, scope_limit=time_limit, window=at_once)
+        self.graph = dataclasses.replace(
+            self.graph, scoped=True, scope_limit=time_limit, window=at_once, focused=_names(focused)
+        )
         return self
 
     def describe(self, **facts: Any) -> Self:
@@ -313,6 +317,7 @@ class Pipeline:
         shared: Any = None,
         time_limit: float | None = None,
         on_result: Callable[[Outcome], object] | None = None,
+        on_record: Callable[[dict[str, Any]], object] | None = None,
         **options: Any,
     ) -> Run:
         """Run to the end.
@@ -323,6 +328,7 @@ class Pipeline:
             shared: A value that every stage sees as `context.shared`.
             time_limit: Seconds after which the run ends, and unfinished inputs get the status `timeout`.
             on_result: Is given each `Outcome` as soon as it is known. The `Run` then keeps only the failures.
+            on_record: Is given the figures of each `context.record`.
             options: Override the fields of `config`: `out`, `seed`, `cpus`, `gpus`, `address`, `executor`,
                 `item_timeout`, `quiet`, `force`, `dry_run`, `limit` and `max_failures`. `out` may be an open
                 `RunFolder`.
@@ -338,7 +344,7 @@ class Pipeline:
         >>> [outcome.resumed for outcome in run.outcomes]
         [True, True, False]
         """
-        return self._prepare(items, config, shared, time_limit, on_result, options)(None)
+        return self._prepare(items, config, shared, time_limit, options, on_result, on_record)(None)
 
     def stream(
         self,
@@ -364,7 +370,7 @@ class Pipeline:
         64
         """
         require(not self.graph.sink, f'pipeline "{self.name}" writes its results, so it has none to stream: use run()')
-        return Stream(self._prepare(items, config, shared, time_limit, None, options), ordered)
+        return Stream(self._prepare(items, config, shared, time_limit, options), ordered)
 
     def _prepare(
         self,
@@ -372,8 +378,9 @@ class Pipeline:
         config: Any,
         shared: Any,
         time_limit: float | None,
-        on_result: Callable[[Outcome], object] | None,
         options: dict[str, Any],
+        on_result: Callable[[Outcome], object] | None = None,
+        on_record: Callable[[dict[str, Any]], object] | None = None,
     ) -> Callable[[Any], Run]:
         # A worker imports this module too, and has no use for the driver.
         from hybrid.pipelines.driver.start import Request, start
@@ -397,6 +404,7 @@ class Pipeline:
             shared=shared,
             time_limit=time_limit,
             on_result=on_result,
+            on_record=on_record,
         )
         return functools.partial(start, request)
 

@@ -53,6 +53,8 @@ class Verdict:
 
     model: Model | None
     proof: str | None = None
+    core: tuple[int, ...] | None = None
+    """The assumptions that a refutation needed, if the lane can tell."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,18 +69,20 @@ class Result:
     warnings: tuple[str, ...] = ()
     error: str | None = None
     assignment: Model | None = None
+    core: list[int] | None = None
+    """If the status is UNSAT: assumptions that cannot all hold. It need not be the smallest such set."""
 
     @functools.cached_property
     def model(self) -> list[int] | None:
         """One literal for each variable from 1 to the highest declared or used, or None unless the status is SAT."""
         return [literal for chunk in self.assignment.chunks() for literal in chunk] if self.assignment else None
 
-    def competition_output(self) -> Iterator[str]:
+    def competition_output(self, comments: bool = True, model: bool = True) -> Iterator[str]:
         """The `c`, `s` and `v` lines, several at a time."""
-        if self.found_by:
+        if self.found_by and comments:
             yield f"c found by {self.found_by} in {self.seconds:.2f} s\n"
         yield _STATUS_LINES.get(self.status, "s UNKNOWN") + "\n"
-        if self.assignment:
+        if self.assignment and model:
             for chunk in self.assignment.chunks():
                 lines = (
                     chunk[start : start + _LITERALS_PER_LINE] for start in range(0, len(chunk), _LITERALS_PER_LINE)

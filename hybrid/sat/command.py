@@ -9,34 +9,48 @@ from hybrid.console import say
 from hybrid.jobpaths import decides_job_status
 from hybrid.pipelines import Command
 from hybrid.sat.answer import Result
+from hybrid.sat.cdcl import Tuning
 from hybrid.sat.config import SatConfig
 from hybrid.sat.description import section
 from hybrid.sat.many import solve_many
+from hybrid.sat.progress import comment_lines
 from hybrid.sat.solver import solve_one
 
 _DESCRIPTION = (
     "Solve CNF formulas. One file gives competition output, and exits 10 if it is satisfiable, 20 if it is not and 0 "
     "if time runs out. Several files or a folder give results.csv and the models in the run folder."
 )
-_EXIT_CODES = {"SAT": 10, "UNSAT": 20}
+EXIT_CODES = {"SAT": 10, "UNSAT": 20}
 
 
 def run(config: SatConfig) -> int:
     if len(config.inputs) != 1 or config.inputs[0].is_dir():
         return int(any(result.status == "ERROR" for result in solve_many(config, _print_row)))
-    # Competition harnesses stop a solver with SIGTERM, which may come before the engine is there to catch it.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    result = answer(config, config.inputs[0])
+    if config.dry_run:
+        return 0
+    sys.stdout.writelines(result.competition_output())
+    return 0 if config.exit_zero or decides_job_status() else EXIT_CODES.get(result.status, 0)
+
+
+def answer(
+    config: SatConfig, path: Path, tuning: Tuning | None = None, overwrite: bool = False, first_pause: float = 2.0
+) -> Result:
+    """Solve one file as a program does, with progress, and with `s UNKNOWN` if it is stopped."""
+    # Harnesses stop a solver with one of these, which may come before the engine is there to catch it.
+    numbers = (signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
+    stops = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in stops:
+        signal.signal(number, signal.default_int_handler)
+    progress = None if config.quiet else comment_lines(first_pause)
     try:
-        result = solve_one(config, config.inputs[0])
+        return solve_one(config, path, tuning=tuning, overwrite=overwrite, progress=progress)
     except KeyboardInterrupt:
         print("s UNKNOWN", flush=True)
         raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
-    if config.dry_run:
-        return 0
-    sys.stdout.writelines(result.competition_output())
-    return 0 if config.exit_zero or decides_job_status() else _EXIT_CODES.get(result.status, 0)
+        for number in stops:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _print_row(result: Result) -> None:

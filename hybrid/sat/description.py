@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def description(lanes: Iterable[str]) -> dict[str, Any]:
     """For `Pipeline.describe`."""
-    lanes = list(lanes)
+    lanes = sorted(lanes)
     # Advice to keep only the guided lane must keep the gradient lane too, which supplies its candidates.
     alone = {lane: "gradient,guided" if lane == "guided" and "gradient" in lanes else lane for lane in lanes}
     return {

@@ -83,6 +83,22 @@ class Formula:
         starts = np.concatenate([self.starts, self.starts[-1] + np.arange(1, len(units) + 1, dtype=np.int32)])
         return Formula(literals, starts, names, max(self.declared, int(names[-1])))
 
+    def without_units(self, count: int) -> tuple[Formula, list[int]]:
+        """Take back the last `count` units, as literals in this formula's own numbering."""
+        end = len(self.literals) - count
+        base = Formula(self.literals[:end], self.starts[: len(self.starts) - count], self.names, self.declared)
+        return base, self.literals[end:].tolist()
+
+    def with_clauses(self, clauses: list[list[int]]) -> Formula:
+        """Other clauses over this formula's variables, in its own numbering."""
+        starts = np.cumsum([0, *map(len, clauses)], dtype=np.int32)
+        literals = np.fromiter(itertools.chain.from_iterable(clauses), np.int32, starts[-1])
+        return Formula(literals, starts, self.names, self.declared)
+
+    def named(self, literals: Iterable[int]) -> list[int]:
+        """In the user's numbering."""
+        return [int(self.names[abs(literal) - 1]) * (1 if literal > 0 else -1) for literal in literals]
+
     def count_unsatisfied(self, values: Assignment) -> int:
         true = values[np.abs(self.literals) - 1] == (self.literals > 0)
         return int(np.count_nonzero(self._count_by_clause(true) == 0))

@@ -1,10 +1,11 @@
-"""The four lanes as stages. Each reads its formula from the scope, and keeps its search in the scope's state."""
+"""The lanes as stages. Each reads its formula from the scope, and keeps its search in the scope's state."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,22 +16,27 @@ from hybrid.accelerators.selfcheck import Kernels
 from hybrid.pipelines import Context, Done, Many, Stop
 from hybrid.sat.answer import Model, Verdict
 from hybrid.sat.candidate import Candidate, quality
+from hybrid.sat.cdcl import PROOF, Answer, Background, Tuning, search_for, verdict_of
 from hybrid.sat.config import Objective
 from hybrid.sat.formula import Assignment, Formula
-from hybrid.sat.pacing import CDCL_WEIGHT, SLICE_SECONDS, Pace
+from hybrid.sat.pacing import GUIDED_WEIGHT, SLICE_SECONDS, Pace
+from hybrid.sat.simplify import complete
 
 BEST = "best"
 """The feedback that carries the best assignment so far."""
+SIMPLIFIED = "simplified"
+"""The feedback that carries the simplified formula."""
 
+_WORTH_A_RESTART = 0.8
 _GPU_HAND_OVER = 8
 _GUIDANCE_GRACE_SECONDS = 3.0
 _GRADIENT_START_SECONDS = 5.0
 
 
 @dataclass(kw_only=True)
-class _Lane:
-    most_literals: float = math.inf
-    """Past this size, a copy of the formula for every replica would take the memory that the first solver needs."""
+class Lane:
+    literals: float = math.inf
+    """What its replicas may hold between them. More would take the memory that Kissat needs."""
 
     def setup(self, context: Context) -> None:
         self.context = context
@@ -43,51 +49,67 @@ class _Lane:
     def generator(self) -> np.random.Generator:
         return np.random.default_rng([self.context.seed, self.context.replica, self.context.restarts])
 
-    def sits_out(self) -> bool:
-        if too_large := len(self.formula.literals) > self.most_literals:
-            self.context.warn(f"memory is short for over {self.most_literals:,.0f} literals, so one solver runs alone")
+    def sits_out(self, copies: int = 1) -> bool:
+        if too_large := len(self.formula.literals) * (self.context.replica + copies) > self.literals:
+            self.context.warn(f"memory is short for {len(self.formula.literals):,} literals, so fewer solvers run")
         return too_large
 
-    def satisfied(self, values: Assignment) -> Stop:
-        return Stop(Verdict(Model.checked(self.formula, values)))
+    def satisfied(self, values: Assignment, searched: Formula | None = None) -> Stop:
+        """`values` is a model of `searched`, or of what a sliced lane is searching."""
+        formula = self.formula
+        return Stop(
+            Verdict(Model.checked(formula, complete(formula, searched or self.context.state["formula"], values)))
+        )
+
+    def answered(self, answer: Answer, proof: str | None) -> Stop:
+        verdict = verdict_of(self.formula, answer, proof)
+        return Stop(verdict) if verdict else Stop()
 
 
 @dataclass
-class Cdcl(_Lane):
-    """Kissat, and other solvers on further replicas. With a folder for `proofs`, CaDiCaL."""
+class Cdcl(Lane):
+    """Kissat in a process of its own. Each formula is one item, and so goes to one replica."""
 
+    tuning: Tuning
+    assumed: int = 0
     proofs: Path | None = None
 
-    def __call__(self) -> Stop | Done:
-        from hybrid.sat.cdcl import solve_unguided, solve_with_proof
-
-        if self.context.replica > 0 and self.sits_out():
-            return Done()
-        variant, seed, proof = self.context.replica, self.context.seed, None
-        if self.proofs is None:
-            values = solve_unguided(self.formula, variant, seed)
-        else:
-            proof = f"{variant}.drat"
-            values = solve_with_proof(self.formula, self.proofs / proof, variant, seed)
-        return Stop(Verdict(None, proof)) if values is None else self.satisfied(values)
+    def __call__(self, formulas: list[Formula]) -> list[Stop]:
+        search = search_for(formulas[0], self.assumed, self.tuning, self.proofs and self.proofs / PROOF)
+        return [self.answered(search.run(), PROOF if self.proofs else None)]
 
 
 @dataclass
-class _SlicedLane(_Lane):
+class Follow(Lane):
+    """Stands in the race for a search that is already running in the driver."""
+
+    started: Background
+
+    def __call__(self) -> Stop | None:
+        if not wait([self.started.answer], SLICE_SECONDS).done:
+            return None
+        return self.answered(self.started.answer.result(), None)
+
+
+@dataclass
+class _SlicedLane(Lane):
     may_refute: bool = True
-    """False when UNSAT needs a proof, which only the cdcl lane writes."""
+    """False when UNSAT needs a proof or a core, which these lanes cannot give."""
 
     def __call__(self, batch: Sequence[Candidate] = ()) -> Any:
-        state = self.context.state
-        if not state:
+        """It starts at once, and starts again on the simplified formula if that comes and is much smaller."""
+        state, formula = self.context.state, self.context.latest(SIMPLIFIED)
+        if not formula or formula.clause_count > _WORTH_A_RESTART * self.formula.clause_count:
+            formula = self.formula
+        if state.get("formula") is not formula:
             if self.sits_out():
                 return Done()
-            if not self.formula.widths.all():
+            if not formula.widths.all():
                 return self.refuted()
-            simplified = self.formula.simplified()
-            if simplified.clause_count == 0:
-                return self.satisfied(np.zeros(simplified.variable_count, np.bool_))
-            state.update(self.start(simplified))
+            state["formula"], propagated = formula, formula.simplified()
+            if propagated.clause_count == 0:
+                return self.satisfied(np.zeros(formula.variable_count, np.bool_))
+            state.update(self.start(propagated))
         return self.advance(state, max(batch, key=quality, default=None))
 
     def refuted(self) -> Stop | Done:
@@ -175,7 +197,7 @@ class Guided(_SlicedLane):
     def start(self, formula: Formula) -> dict[str, Any]:
         from hybrid.sat.guided import GuidedSearch
 
-        self.context.set_weight(CDCL_WEIGHT)
+        self.context.set_weight(GUIDED_WEIGHT)
         rng = self.generator()
         return {"search": GuidedSearch(formula, rng), "rng": rng, "allowance": _GUIDANCE_GRACE_SECONDS, "next": None}
 

@@ -1,4 +1,4 @@
-"""Solving many files in one run, which shares one Ray among them and can be resumed."""
+"""Solving many files in one run, which shares its workers among them and can be resumed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from hybrid.errors import UsageError
 from hybrid.files import file_digest
 from hybrid.pipelines import Input, Outcome, build_config, open_run
 from hybrid.sat.answer import Result, Results
+from hybrid.sat.budget import formulas_at_once
+from hybrid.sat.cdcl import Tuning
 from hybrid.sat.config import SatConfig
 from hybrid.sat.dimacs import MAX_BYTES, read_dimacs
 from hybrid.sat.formula import Formula
-from hybrid.sat.pipeline import build
+from hybrid.sat.pipeline import Race, build
 from hybrid.sat.solver import read_in_time, to_result
 from hybrid.sat.table import SUFFIXES, ResultTable
 from hybrid.textio import STANDARD_INPUT
@@ -26,7 +28,7 @@ PathLike = str | os.PathLike[str]
 
 
 def solve_files(inputs: PathLike | Iterable[PathLike], **options: Any) -> list[Result]:
-    """Solve files and folders of files, one after another, and write `results.csv` and the models to `out`.
+    """Solve files and folders of files, several at once, and write `results.csv` and the models to `out`.
 
     Args:
         inputs: A file or folder, or several.
@@ -77,10 +79,13 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
         Input(load=functools.partial(load, index), name=str(path), id=_identity(path, config.strict))
         for index, path in enumerate(paths)
     )
-    with open_run(config, framework="JAX" if "gradient" in config.lanes else None) as session:
+    with open_run(config, framework="JAX" if config.may_descend else None) as session:
         folder = session.folder("sat", inputs=paths)
         table = ResultTable(folder, [str(path) for path in paths])
-        pipeline = build(session.config, session.local_machine, config.timeout).describe(total=len(paths))
+        lanes, largest = session.config.lanes_on(session.machine), max(map(_literals_at_most, paths))
+        at_once = formulas_at_once(session.local_machine, lanes, len(paths), largest)
+        race = Race(tuning=Tuning(config.seed), time_limit=config.timeout, at_once=at_once)
+        pipeline = build(session, race).describe(total=len(paths))
         try:
             pipeline.run(inputs, session.config, out=folder, on_result=record)
         finally:
@@ -105,6 +110,12 @@ def find_formulas(inputs: Sequence[Path]) -> list[Path]:
         else:
             paths.append(path)
     return list(dict.fromkeys(paths))
+
+
+def _literals_at_most(path: Path) -> int:
+    """A guess from the file's size: a literal takes five bytes as text, and rarely under half a byte packed."""
+    size = path.stat().st_size if path.is_file() else 0
+    return size // 5 if path.suffix.lower() in (".cnf", ".dimacs") else 2 * size
 
 
 def _identity(path: Path, strict: bool) -> str:

@@ -12,7 +12,9 @@ from hybrid.runs.report import History, Html, Line, Series, Subject, chart, fact
 
 _TONES = {"SAT": "good", "UNSAT": "cpu", "UNKNOWN": "warn"}
 _METHODS = {
-    "cdcl": "Unguided CDCL. It runs in one call, and tells nothing until it answers.",
+    "cdcl": "Kissat. It runs in one call, and tells nothing until it answers.",
+    "parallel": "CDCL workers that share clauses, and split into cubes what that does not finish.",
+    "exchange": "Simplifies the formula, passes clauses on, and deals cubes. It gives the workers' UNSAT.",
     "gradient": "Gradient descent on a relaxation.",
     "walk": "Local search.",
     "guided": "CDCL from the best candidates.",
@@ -70,7 +72,8 @@ def _lanes(history: History) -> Html:
     is_single = history.description.total == 1
 
     def line(lane: str, figure: str, steps: bool) -> Line:
-        points = history.figures.get((lane, f"{lane}_{figure}"), Series()).points()
+        stage = "exchange" if lane == "parallel" else lane
+        points = history.figures.get((stage, f"{lane}_{figure}"), Series()).points()
         if points and steps:
             # Extend the line to the end of the run, where the winning lane's count drops to 0.
             points.append((history.now, 0 if is_single and history.winners[lane] else points[-1][1]))
@@ -93,7 +96,7 @@ def _lanes(history: History) -> Html:
     headings = ("Lane", "Method", ">At work", *([">Fewest unsatisfied"] if is_single else []), ">Answers")
     charts = [
         chart("Fewest unsatisfied clauses", unsatisfied, log=True, wide=True),
-        chart("Conflicts", [line("guided", "conflicts", steps=False)]),
+        chart("Conflicts", [line(lane, "conflicts", steps=False) for lane in ("parallel", "guided")]),
     ]
     return tag("div", tag("h3", "The lanes"), table(headings, rows), tag("div.charts", charts) if any(charts) else None)
 

@@ -146,6 +146,8 @@ class _Packer:
             return value
         if setting == "out":
             return _relative(path)
+        if str(value) == "-" and setting in command.outputs:
+            raise UsageError(f"{flag} -: a job's standard output is its log; name a file, which is brought back")
         if str(value) == "-":
             self._needed.append(stream := _Input(Path("standard input")))
             stream.add(STANDARD_INPUT, sys.stdin.buffer.read(MOST_BYTES + 1))

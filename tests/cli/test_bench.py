@@ -7,6 +7,8 @@ import pytest
 from hybrid.bench import suite
 from hybrid.cli.main import main
 
+pytestmark = pytest.mark.long
+
 # Python runs it as it starts, so it reaches each section's own process.
 FAULTS = """
 import os, sys
@@ -22,7 +24,6 @@ def sections(folder):
     return {section["section"]: section for section in json.loads((folder / "bench.json").read_text())["sections"]}
 
 
-@pytest.mark.long
 def test_bench_times_both_paths_and_records_the_machine(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(suite._SECTIONS, "sat", ("product",))
     assert main(["bench", "sat", "--gpus", "0", "--out", str(tmp_path)]) == 0
@@ -35,7 +36,6 @@ def test_bench_times_both_paths_and_records_the_machine(tmp_path, monkeypatch, c
     assert "holds the figures of an earlier bench" in capsys.readouterr().err
 
 
-@pytest.mark.long
 def test_a_section_that_disagrees_or_crashes_stops_no_other_and_no_ray_is_needed(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")
@@ -48,7 +48,6 @@ def test_a_section_that_disagrees_or_crashes_stops_no_other_and_no_ray_is_needed
     assert (printed.out.count("FAILED"), printed.err) == (2, "2 sections failed\n")
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_every_section_passes(tmp_path):
     assert main(["bench", "--out", str(tmp_path)]) == 0

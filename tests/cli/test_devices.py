@@ -13,6 +13,8 @@ import pytest
 
 from hybrid.cli.probes import look
 
+pytestmark = pytest.mark.long
+
 OWN = """
 import sys, threading, time
 from hybrid.pipelines import Pipeline

@@ -10,6 +10,8 @@ import pytest
 from hybrid.accelerators import gpus
 from hybrid.cli.main import main
 
+pytestmark = pytest.mark.long
+
 PARTITIONED = """\
 GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)
   MIG 3g.20gb     Device  0: (UUID: MIG-a0)
@@ -67,7 +69,6 @@ def seen_by_workers(folder, share, replicas, *flags):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.long
 def test_each_slice_of_a_card_goes_to_a_worker_of_its_own(nvidia, tmp_path, monkeypatch):
     nvidia(PARTITIONED)
     assert sorted(seen["CUDA_VISIBLE_DEVICES"] for seen in seen_by_workers(tmp_path, 1, 3)) == [
@@ -79,7 +80,6 @@ def test_each_slice_of_a_card_goes_to_a_worker_of_its_own(nvidia, tmp_path, monk
     assert (gpus.count_gpus(), gpus.ray_variables(2)) == (2, {})
 
 
-@pytest.mark.long
 def test_a_share_of_a_gpu_caps_both_frameworks_and_keeps_the_users_options(nvidia, tmp_path, monkeypatch):
     nvidia()
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
@@ -101,7 +101,6 @@ def test_rocms_variable_limits_the_gpus(amd, monkeypatch, rocr, hip, count):
     assert gpus.count_gpus() == count
 
 
-@pytest.mark.long
 def test_ray_starts_under_slurms_rocm_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,5")
     (seen,) = seen_by_workers(tmp_path, 1, 1, "--gpus", "2")

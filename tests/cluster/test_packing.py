@@ -91,6 +91,7 @@ def test_the_smallest_inputs_go_and_the_rest_become_paths_on_the_cluster(monkeyp
         (["sat", "f.cnf", "--out", "."], "cannot hold the working folder"),
         (["sat", "f.cnf", "--proof", "no/p.drat"], "--proof no/p.drat: name a file in a folder that exists"),
         (["sat", "f.cnf", "--proof", "f.cnf"], "--proof f.cnf: this is an input"),
+        (["sat", "f.cnf", "--proof", "-"], "--proof -: a job's standard output is its log"),
         (["sat", "f.cnf", "--timeout", "soon"], "--timeout: 'soon' is not a number"),
         (["sat", "f.cnf", "--address", "auto"], "give --address before the --"),
         (["rl"], "TASK is required"),

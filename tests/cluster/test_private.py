@@ -22,6 +22,8 @@ from hybrid.cluster.machine import Machine, Node
 from hybrid.cluster.ray_internals import TESTED_VERSIONS, leave_out_dashboard
 from tests.cluster.users import ROOT
 
+pytestmark = pytest.mark.long
+
 PRELUDE = """
 import os, pathlib, sys, time
 from hybrid.pipelines import *
@@ -97,7 +99,6 @@ def assert_resumes(program):
     assert json.loads((program.folder / "out/summary.json").read_text())["outcomes"]["resumed"] == 2
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_private_ray_keeps_to_loopback_and_an_interrupt_leaves_only_a_folder_that_resumes(program, number):
     driver = program.run_own("--quiet")
@@ -118,7 +119,6 @@ def test_a_private_ray_keeps_to_loopback_and_an_interrupt_leaves_only_a_folder_t
     assert_resumes(program)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("version", [TESTED_VERSIONS[0], TESTED_VERSIONS[-1], "2.999"])
 def test_the_example_runs_on_the_oldest_the_newest_and_an_unknown_ray_and_contacts_nobody(version, tmp_path):
     """strace sees every address that any process names, even for a moment."""
@@ -158,7 +158,6 @@ def test_a_ray_that_has_renamed_its_api_server_is_not_started(name, monkeypatch)
         leave_out_dashboard()
 
 
-@pytest.mark.long
 def test_runs_inside_open_run_share_one_ray(program):
     script = PRELUDE + (
         "with open_run(quiet=True) as session:\n"
@@ -169,7 +168,6 @@ def test_runs_inside_open_run_share_one_ray(program):
     assert (output, errors, program.processes()) == ("1\n", "", [])
 
 
-@pytest.mark.long
 def test_nothing_outlives_a_driver_that_is_killed(program):
     driver = program.run_own()
     wait_for_two_results(program, driver)
@@ -183,7 +181,6 @@ def test_nothing_outlives_a_driver_that_is_killed(program):
     assert_resumes(program)
 
 
-@pytest.mark.long
 def test_an_unguarded_script_can_abandon_a_boot_and_then_run_twice_with_fractional_gpus(program):
     script = PRELUDE + (
         "race = Pipeline('race').source(lambda: Stop('local'), 'quick', local=True).source(lambda: None, 'slow')\n"
@@ -204,7 +201,6 @@ def test_an_unguarded_script_can_abandon_a_boot_and_then_run_twice_with_fraction
     assert program.processes() == []
 
 
-@pytest.mark.long
 def test_a_run_joins_a_cluster_by_its_address_and_leaves_it_running(program, ray_cluster, monkeypatch):
     import ray
 

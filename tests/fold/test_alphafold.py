@@ -25,7 +25,7 @@ from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.fold.search.pairing import pair
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 # These shapes are shared with test_alphafold_pipeline.py, since each costs a compile.
 SINGLE = replace(MONOMER, clusters=4, extra=8, recycles=1)
@@ -66,7 +66,6 @@ def assert_same(a, b, angstrom=1e-3):
     assert (a.ptm, a.ranking) == pytest.approx((b.ptm, b.ranking), abs=1e-3)
 
 
-@pytest.mark.long
 def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
     config = configs.model_config("model_3_ptm")
     config.data.eval.max_msa_clusters, config.data.common.max_extra_msa = 4, 8
@@ -117,7 +116,6 @@ def test_a_complex_has_the_features_of_alphafolds_own_pipeline(chains):
         np.testing.assert_array_equal(ours[name], theirs[name])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("msa", "settings", "lengths"), [(monomer(), SINGLE, (20, 27)), (complex_of(HELIX, HAIRPIN), SEVERAL, (17, 24))]
 )
@@ -129,7 +127,6 @@ def test_padding_changes_neither_atoms_nor_scores(network, weights, msa, setting
     assert_same(predict(network, features, length=lengths[1]), predict(plain, features, length=lengths[0]), 2e-4)
 
 
-@pytest.mark.long
 def test_stacked_proteins_fold_and_stop_recycling_as_they_do_alone(network):
     settings, uploader = replace(SINGLE, recycles=3, tolerance=2.5), Uploader()
     msas = [monomer(), Msa((HELIX,), (family(HELIX),)), Msa((HAIRPIN,), (family(HAIRPIN),))]

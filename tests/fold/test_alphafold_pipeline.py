@@ -26,7 +26,7 @@ from hybrid.fold.inputs.queries import Query
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.pipelines import Context
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 CAGE, HAIRPIN, HELIX = "NLYIQWLKDGGPSSGRPPPS", "GYDPETGTWG", "AEAAKEA"
 
@@ -115,7 +115,6 @@ def test_resume_redoes_a_query_whose_sequence_or_settings_changed(fold):
     assert fold(records, recycles=0)[1] == 2
 
 
-@pytest.mark.long
 def test_a_query_that_runs_out_of_memory_fails_alone(fold):
     fold({"cage": CAGE})
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -141,7 +140,6 @@ def test_a_failed_relaxation_keeps_the_unrelaxed_model(fold, monkeypatch, capsys
     assert '"cage" is left unrelaxed' in capsys.readouterr().err
 
 
-@pytest.mark.long
 def test_the_command_folds_a_single_sequence_and_relaxes_it_on_ray(tmp_path, weights, ray_cluster, capsys):
     (tmp_path / "q.fasta").write_text(">tiny\nAGA\n>bad\nA7\n")
     flags = ["--weights", weights, "--single-sequence", "--models", 3, "--recycles", 0, "--relax", "--no-plots"]
@@ -205,7 +203,6 @@ def test_the_plan_allows_for_the_features_of_the_deepest_search(weights, chains)
     )
 
 
-@pytest.mark.long
 def test_unified_memory_is_refused_without_a_gpu_and_set_only_when_asked(fold):
     with pytest.raises(UsageError, match="--unified-memory is for a GPU"):
         fold({"cage": CAGE}, unified_memory=True, gpus=0)

@@ -18,6 +18,8 @@ from hybrid.fold.draft.restraints import make_restraints, pad_restraints, separa
 from hybrid.fold.draft.starts import starting_chains
 from hybrid.fold.structure import Structure
 
+pytestmark = pytest.mark.long
+
 MYB = "GKTRWTREEDEKLKKLVEQNGTDDWKVIANYLPNRTDVQCQHRWQKVLNPE"
 HELIX = "AEAAAKEAAAKEAAAKEAAAKA"
 
@@ -55,7 +57,6 @@ def test_every_length_has_a_bucket_that_wastes_little():
         assert length <= length_bucket(length) <= max(BUCKETS[0], 1.5 * length)
 
 
-@pytest.mark.long
 def test_the_pdb_is_a_chemically_valid_chain_of_l_amino_acids(model):
     (structure,) = predict(model, MYB)
     chain = chain_of(structure)
@@ -144,7 +145,6 @@ def test_a_real_domain_is_trusted_more_than_its_shuffle(model):
     assert real.confidence.mean() > shuffled.confidence.mean() + 5
 
 
-@pytest.mark.long
 def test_stacked_proteins_fold_as_they_do_alone(model, monkeypatch):
     monkeypatch.setattr(buckets, "MAX_STACK", 2)
     sequences = (MYB, HELIX, MYB[::-1])

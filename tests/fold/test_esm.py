@@ -9,6 +9,8 @@ from hybrid.errors import UsageError
 from hybrid.fold.draft import esm
 from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 
+pytestmark = pytest.mark.long
+
 SEQUENCES = ["MTYKLILNGKTLKGETTTEAVDAATAEKVFKQYANDNGVDGEWTYDDATKTFTVTE", "ACDEFGHIKLMNPQRSTVWYX", "GA"]
 
 

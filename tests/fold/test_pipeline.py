@@ -13,6 +13,8 @@ from hybrid.cli.main import main
 from hybrid.errors import UsageError
 from hybrid.fold.results import Results
 
+pytestmark = pytest.mark.long
+
 PROTEINS = {
     "gb1": "MTYKLILNGKTLKGETTTEAVDAATAEKVFKQYANDNGVDGEWTYDDATKTFTVTE",
     "villin": "MLSDEDFKAVFGMTRSAFANLPLWKQQNLKKEKGLF",
@@ -70,7 +72,6 @@ def sequence_in(path):
     return gemmi.one_letter_code([residue.name for residue in gemmi.read_structure(str(path))[0][0]])
 
 
-@pytest.mark.long
 def test_ray_gives_each_query_its_structure_and_its_homologs_from_every_database(fold, ray_cluster):
     result, work = fold(PROTEINS, executor="ray")
     assert work == {"search": 6, "predict": 3}
@@ -128,7 +129,6 @@ def test_an_a3m_is_folded_with_its_own_rows_and_mmcif_costs_no_new_fold(tmp_path
     assert sequence_in(result.folder / "structures/mine.cif") == gb1
 
 
-@pytest.mark.long
 def test_a_changed_setting_redoes_only_what_it_affects(fold, databases):
     before = outputs(fold(PROTEINS)[0])
     result, work = fold(PROTEINS, seed=1)
@@ -141,7 +141,6 @@ def test_a_changed_setting_redoes_only_what_it_affects(fold, databases):
     assert (work["search"], [row.homologs for row in result.table]) == (6, [4, 3, 0])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("kept", [0, 20])
 def test_cut_off_files_are_made_again(fold, tmp_path, kept):
     result, _ = fold(PROTEINS)

@@ -8,6 +8,8 @@ from jax.experimental import pallas
 
 from hybrid.fold.alphafold import layouts, selfcheck
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch, tmp_path):
@@ -26,12 +28,10 @@ def tri_flash():
     return tri_flash
 
 
-@pytest.mark.long
 def test_fused_kernels_agree_with_plain_float32_on_a_stack_of_masked_proteins(tri_flash):
     assert 0 < selfcheck.disagreement("fused", bfloat16=True, stack=2) < selfcheck.tolerance(bfloat16=True) / 3
 
 
-@pytest.mark.long
 def test_a_fused_kernel_that_ignores_the_mask_is_caught(monkeypatch, tri_flash):
     attend = tri_flash.pallas_attention
     monkeypatch.setattr(
@@ -40,12 +40,10 @@ def test_a_fused_kernel_that_ignores_the_mask_is_caught(monkeypatch, tri_flash):
     assert selfcheck.disagreement("fused", bfloat16=True) > selfcheck.tolerance(bfloat16=True)
 
 
-@pytest.mark.long
 def test_a_cpus_layers_agree_with_the_plain_ones():
     assert 0 < selfcheck.disagreement("layouts", bfloat16=False) < 1e-5
 
 
-@pytest.mark.long
 def test_a_cpus_layer_with_its_triangle_turned_round_is_dropped_with_one_line(monkeypatch):
     ((kind, layer),) = [pair for pair in layouts._LAYERS.items() if pair[1] is layouts._triangle_multiplication]
     monkeypatch.setitem(layouts._LAYERS, kind, lambda *arguments: jax.numpy.swapaxes(layer(*arguments), 0, 1))

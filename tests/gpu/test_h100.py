@@ -36,6 +36,7 @@ UNTUNED_STEP = 26.9e9
 FAULTS = ("monomer, plain", "product, plain", "product, open loop")
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.skipif(sys.platform != "linux", reason="XLA's compiler for NVIDIA's cards is built for Linux"),
     pytest.mark.timeout(1200),
 ]
@@ -65,7 +66,6 @@ def excesses(cost, name):
     return [what for what, is_over in found.items() if is_over]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", BOUNDS)
 def test_a_program_compiles_within_its_bounds(name):
     assert excesses(costs()[name], name) == [], costs()[name]

@@ -17,6 +17,8 @@ from hybrid.rl.settings import PPOSettings, SACSettings
 from hybrid.rl.tasks.task import Shapes
 from tests.gpu.second_device import DEVICE, SecondDevice
 
+pytestmark = pytest.mark.long
+
 SHAPES = Shapes(5, 7, ActionSpace.between([-1, -1], [1, 1]))
 ON_POLICY = PPOSettings(envs=7, horizon=9, hidden=(8,), activation="elu", epochs=2, minibatches=2)
 OFF_POLICY = SACSettings(
@@ -213,7 +215,6 @@ def test_precision_is_timed_after_compiling(device, monkeypatch, eager, compiled
     assert choose(compile="auto", precision="auto") == (Mode(graph=True, compiled=True, bfloat16=expected), [])
 
 
-@pytest.mark.long
 @every_algorithm
 def test_bfloat16_is_within_the_tolerance_of_the_check(algo):
     config = RLConfig(task="quadruped-walk", algo=algo, envs=16, hidden=(64,))

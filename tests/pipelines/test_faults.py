@@ -20,6 +20,8 @@ from hybrid.pipelines import Pipeline
 from tests.cluster.nodes import can_hide_files
 from tests.pipelines.victim import wait_until
 
+pytestmark = pytest.mark.long
+
 
 def test_a_worker_that_hangs_in_native_code_is_replaced_and_only_its_item_fails():
     def work(batch):
@@ -94,7 +96,6 @@ def writing():
 HYBRID = [sys.executable, "-m", "hybrid", "run"]
 
 
-@pytest.mark.long
 def test_sigterm_for_every_process_of_a_job_still_saves_the_state(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

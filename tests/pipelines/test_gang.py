@@ -12,6 +12,8 @@ from hybrid.pipelines.executors.group import Gang
 from hybrid.pipelines.scheduler.messages import Died, Lost, ReplicaId
 from hybrid.pipelines.worker.runner import WorkerReply
 
+pytestmark = pytest.mark.long
+
 
 class Sum:
     """Every member keeps the total of all members' items."""
@@ -53,7 +55,6 @@ class Sum:
         self.total = int(state)
 
 
-@pytest.mark.long
 def test_a_gang_shares_each_batch_and_takes_the_remainder_at_the_end(ray_cluster, tmp_path):
     run = Pipeline("p").stage(Sum(), replicas=3, gang=True, batch=1).run(range(7), out=tmp_path)
     assert run.results == [(rank, 0, total) for total in (3, 15) for rank in range(3)] + [(0, 0, 21)]
@@ -61,7 +62,6 @@ def test_a_gang_shares_each_batch_and_takes_the_remainder_at_the_end(ray_cluster
     assert run.summary["stages"]["sum"]["replicas"] == 3
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("trouble", [lambda: os._exit(1), lambda: 1 / 0], ids=["dies", "raises"])
 def test_a_gang_restarts_together_from_its_state_when_one_member_fails(trouble, ray_cluster):
     run = Pipeline("p").stage(Sum(trouble), replicas=2, gang=True, batch=1).run(range(8))

@@ -22,6 +22,8 @@ from hybrid.rl import evaluate, train
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.metrics import COLUMNS
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reacher.py"
 INLINE = {"executor": "inline", "quiet": True, "gpus": 0}
 PENDULUM = "InvertedPendulum-v5"
@@ -50,7 +52,6 @@ def assert_balances(result):
     assert gymnasium_return(result.policy.path, PENDULUM) == evaluate(result.folder, episodes=4).episode_return == 1000
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("algo", ["ppo", "appo"])
 def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_cluster):
     assert_balances(result := train(PENDULUM, algo=algo, collectors=2, out=tmp_path, quiet=True, gpus=0))
@@ -60,7 +61,6 @@ def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_clus
     assert set(result.metrics[-1]) < set(COLUMNS)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("algo", ["fastsac", "flashsac"])
 def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, tmp_path, ray_cluster):
     # In lock-step a run repeats from its seed.
@@ -81,7 +81,6 @@ def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, t
         assert after[name] == pytest.approx(last[name], rel=0.2)
 
 
-@pytest.mark.long
 def test_off_policy_collectors_run_ahead_within_their_lag(tmp_path, ray_cluster):
     train(PENDULUM, algo="fastsac", steps=8000, out=tmp_path, quiet=True, gpus=0)
     assert 0 < np.mean(column(tmp_path, "policy_lag")) <= max(column(tmp_path, "policy_lag")) <= 3
@@ -97,7 +96,6 @@ def test_a_dry_run_and_force_leave_a_policy_alone(tmp_path, capsys):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
-@pytest.mark.long
 def test_ppo_repeats_from_a_seed_under_either_executor(tmp_path, ray_cluster):
     def policy(name, **options):
         settings = INLINE | {"steps": 5000, "collectors": 2, "out": tmp_path / name} | options
@@ -145,7 +143,6 @@ def test_damaged_checkpoint_is_refused_and_kept(tmp_path):
     assert path.read_bytes() == damaged
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("stop", "algo", "executor"), [(signal.SIGINT, "ppo", "inline"), (signal.SIGTERM, "fastsac", "ray")]
 )
@@ -183,7 +180,6 @@ def test_collector_that_raises_ends_the_run_with_its_traceback(tmp_path, algo, g
         train(guessing_game(fault), algo=algo, out=tmp_path, **INLINE)
 
 
-@pytest.mark.long
 def test_collector_that_dies_is_replaced_and_learning_goes_on(tmp_path, ray_cluster, guessing_game):
     def fault():
         if (tmp_path / "run" / "metrics.csv").exists() and not (tmp_path / "died").exists():
@@ -202,7 +198,6 @@ def test_rollouts_that_cannot_fit_in_memory_are_refused_before_they_start(tmp_pa
         train("Humanoid-v5", envs=65_536, horizon=65_536, out=tmp_path, **INLINE)
 
 
-@pytest.mark.long
 def test_example_task_trains_and_is_scored_from_another_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(EXAMPLE.parent)
     flags = [
@@ -234,7 +229,6 @@ def test_other_gymnasium_env_goes_through_the_adapter(tmp_path):
     assert evaluate(tmp_path, episodes=2).survival == 1
 
 
-@pytest.mark.long
 def test_quadruped_improves_and_its_policy_runs_on_both_backends(tmp_path):
     untrained = train("quadruped-walk", steps=1, out=tmp_path, **INLINE)
     assert untrained.policy.info["control_hertz"] == 50
@@ -249,7 +243,6 @@ def test_quadruped_improves_and_its_policy_runs_on_both_backends(tmp_path):
     assert after != error(backend="motrix") == pytest.approx(after, rel=0.4)
 
 
-@pytest.mark.long
 def test_video_shows_motion_without_a_display(tmp_path, monkeypatch):
     import imageio.v2 as imageio
 

@@ -13,6 +13,8 @@ from hybrid.cli.main import main
 from hybrid.fold import Row
 from hybrid.tables import csv_text
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTILE = '<script>document.title="run"</script><img src=x onerror=alert(1)> </table></template>&lt;'
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -72,7 +74,6 @@ def test_a_fasta_header_that_holds_a_script_stays_text(fold_folder, visit):
     assert page.title().startswith("fold")
 
 
-@pytest.mark.long
 def test_twenty_thousand_proteins_fit_in_ten_megabytes_and_can_be_sorted_and_filtered(fold_folder, visit):
     rng, header = random.Random(0), "Probable ATP-dependent <RNA> helicase OS=Homo sapiens OX=9606 GN=DDX5 PE=1 SV=1"
     rows = [

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+pytestmark = pytest.mark.long
+
 COMMAND = [str(Path(sys.executable).with_name("hybrid")), "run", "sat"]
 SATISFIABLE = "p cnf 3 2\n1 2 0\n-1 0\n"
 
@@ -83,21 +85,27 @@ def test_timeout_holds_on_a_silent_pipe():
 
 
 def test_timeout_cuts_kissat_short(run, oracle):
-    assert run("-", "--timeout", 1, stdin=oracle.dimacs(oracle.pigeons(14)).encode())[:2] == (0, "s UNKNOWN\n")
+    assert run("-", "--quiet", "--timeout", 1, stdin=oracle.dimacs(oracle.pigeons(14)).encode())[:2] == (
+        0,
+        "s UNKNOWN\n",
+    )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGXCPU])
 def test_interrupt_prints_unknown_and_leaves_no_process(oracle, tmp_path, stop):
     (tmp_path / "hard.cnf").write_text(oracle.dimacs(oracle.pigeons(14)))
-    with subprocess.Popen([*COMMAND, tmp_path / "hard.cnf", "--lanes", "cdcl"], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*COMMAND, tmp_path / "hard.cnf", "--quiet", "--proof", tmp_path / "p"], stdout=subprocess.PIPE
+    ) as process:
         children = []
-        while not any(child.cpu_times().user > 0.6 for child in children):
+        while not any(child.cpu_times().user > 0.3 for child in children):
             assert process.poll() is None
             time.sleep(0.05)
             children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
         assert (process.wait(60), process.stdout.read()) == (130, b"s UNKNOWN\n")
     assert not psutil.wait_procs(children, timeout=5)[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["hard.cnf"]
 
 
 def test_public_instances_are_answered_by_gradient_and_guided_on_ray(run, data, oracle):

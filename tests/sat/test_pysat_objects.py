@@ -14,7 +14,8 @@ from pysat.solvers import Solver
 
 from hybrid.errors import UsageError
 from hybrid.sat import solve
-from hybrid.sat.solver import formula_of
+from hybrid.sat.formula import Formula as Flat
+from hybrid.sat.solver import clauses_of
 
 VARIABLES = range(1, 5)
 GATES = {
@@ -43,7 +44,7 @@ def value(tree, true):
 
 
 def clauses_read(source):
-    formula = formula_of(source)
+    formula = Flat.from_clauses(*clauses_of(source))
     return [[int(formula.names[abs(x) - 1]) * (1 if x > 0 else -1) for x in clause] for clause in formula.clauses()]
 
 
@@ -134,4 +135,4 @@ def test_cardinality_constraints_inside_a_formula_are_refused():
     inner = CNFPlus()
     inner.append([[1, 2], 1], is_atmost=True)
     with pytest.raises(UsageError, match="cannot turn this formula into clauses"):
-        formula_of(And(inner, Atom(1), Atom(2)))
+        clauses_of(And(inner, Atom(1), Atom(2)))

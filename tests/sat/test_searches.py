@@ -14,11 +14,11 @@ from hybrid.errors import HybridError
 from hybrid.sat import drat, flips
 from hybrid.sat.answer import Model, Result
 from hybrid.sat.candidate import Candidate
-from hybrid.sat.cdcl import solve_unguided, solve_with_proof
+from hybrid.sat.cdcl import KissatSearch, Refuted, Tuning
 from hybrid.sat.dimacs import read_dimacs
 from hybrid.sat.formula import Formula
 from hybrid.sat.guided import GuidedSearch
-from hybrid.sat.pacing import CDCL_WEIGHT, Pace
+from hybrid.sat.pacing import GUIDED_WEIGHT, Pace
 from hybrid.sat.walk import LocalSearch
 
 literals = st.integers(-6, 6).filter(bool)
@@ -35,11 +35,11 @@ def test_simplifying_keeps_exactly_the_same_models(oracle, formula):
 
 
 @seeded
-@given(small_formulas, st.integers(0, 7))
-def test_every_unguided_solver_agrees_with_brute_force(oracle, formula, variant):
+@given(small_formulas, st.sampled_from(["default", "sat", "unsat"]))
+def test_kissat_agrees_with_brute_force(oracle, formula, bias):
     models = oracle.models(list(formula.clauses()), formula.variable_count)
-    values = solve_unguided(formula, variant)
-    assert oracle.literals(values) in models if models else values is None
+    values = KissatSearch(formula, Tuning(bias=bias)).run()
+    assert oracle.literals(values) in models if models else values == Refuted()
 
 
 @seeded
@@ -48,7 +48,7 @@ def test_guided_agrees_with_brute_force_whatever_the_guidance(oracle, formula, s
     rng = np.random.default_rng(seed)
     search = GuidedSearch(formula, rng)
     search.follow(Candidate.without_confidence(rng.random(formula.variable_count) < 0.5, 1))
-    for _ in range(formula.variable_count + 1):
+    for _ in range(2 * formula.variable_count + 2):
         search.advance()
     models = oracle.models(list(formula.clauses()), formula.variable_count)
     assert search.refuted == (not models)
@@ -62,6 +62,19 @@ def test_guided_drops_the_less_confident_half_of_a_core():
     assert (search.model, search.refuted) == (None, False)
     search.advance()
     assert search.model[:2].tolist() == [False, True]
+
+
+@pytest.mark.long
+def test_a_candidate_that_cannot_be_repaired_becomes_a_cube_and_phases(oracle, monkeypatch):
+    clauses = oracle.random(2000, 7800, seed=6, planted=False)
+    formula, rng = Formula.from_clauses(clauses), np.random.default_rng(0)
+    walk = LocalSearch(formula, rng)
+    model = next(one for one in (walk.advance(50_000) for _ in range(200)) if not one.unsatisfied)
+    monkeypatch.setattr("hybrid.sat.guided._ASSUMED_SHARE", 0)
+    guided, unguided = GuidedSearch(formula, rng), GuidedSearch(formula, rng)
+    guided.follow(model)
+    guided.advance(), unguided.advance()
+    assert (oracle.unsatisfied(clauses, oracle.literals(guided.model)), unguided.model) == (0, None)
 
 
 @pytest.mark.parametrize("weighted", [False, True], ids=["probsat", "paws"])
@@ -105,17 +118,25 @@ def test_stalled_search_gives_its_core_back_unless_it_is_close():
     far, close = Pace(steps=1), Pace(steps=1)
     assert far.improved(40)
     assert close.improved(1)
-    assert far.weight() > CDCL_WEIGHT > far.weight(rival=1)
+    assert far.weight() > GUIDED_WEIGHT > far.weight(rival=1)
     far.stalled_seconds = close.stalled_seconds = 20
     assert not far.improved(40)
-    assert far.weight() < CDCL_WEIGHT < close.weight()
+    assert far.weight() < GUIDED_WEIGHT < close.weight()
     assert far.improved(39)
-    assert far.weight() > CDCL_WEIGHT
+    assert far.weight() < GUIDED_WEIGHT
+    assert far.improved(35)
+    assert far.weight() > GUIDED_WEIGHT
 
 
-@pytest.mark.parametrize("variant", range(3))
+def text_proof(formula, folder):
+    assert KissatSearch(formula, Tuning(), folder / "proof").run() == Refuted()
+    with (folder / "proof").open("rb") as binary:
+        drat.translate(binary, formula, text := io.BytesIO(), binary=False)
+    return text.getvalue().decode()
+
+
 @pytest.mark.parametrize("kind", ["pigeons", "random", "sparse", "units", "empty clause"])
-def test_proof_passes_a_checker_against_the_original_numbering(oracle, tmp_path, kind, variant):
+def test_proof_passes_a_checker_against_the_original_numbering(oracle, tmp_path, kind):
     clauses = {
         "pigeons": oracle.pigeons(6),
         "random": oracle.random(110, 560, seed=3, planted=False),
@@ -123,29 +144,29 @@ def test_proof_passes_a_checker_against_the_original_numbering(oracle, tmp_path,
         "units": [[5, 5], [-5, 9], [-9], [2, -2]],
         "empty clause": [[1], []],
     }[kind]
-    proof = tmp_path / "proof"
-    assert solve_with_proof(Formula.from_clauses(clauses), proof, variant) is None
-    assert dratify.check_proof(dratify.parse_dimacs(oracle.dimacs(clauses)), proof.read_text()).ok
-    assert proof.read_text().splitlines()[-1] == "0"
+    proof = text_proof(Formula.from_clauses(clauses), tmp_path)
+    assert dratify.check_proof(dratify.parse_dimacs(oracle.dimacs(clauses)), proof).ok
+    assert proof.splitlines()[-1] == "0"
     if kind in ("pigeons", "random"):
         assert not dratify.check_proof(dratify.parse_dimacs(oracle.dimacs(clauses)), "0\n").ok
 
 
 def test_long_proof_of_a_public_instance_passes_a_checker(oracle, data, tmp_path):
-    path, proof = data / "sat/prime65537.cnf.xz", tmp_path / "proof"
-    assert solve_with_proof(read_dimacs(path).formula, proof) is None
-    assert 5_000 < proof.read_text().count("\n") < 20_000
-    assert dratify.check_proof(dratify.parse_dimacs(lzma.decompress(path.read_bytes()).decode()), proof.read_text()).ok
+    path = data / "sat/prime65537.cnf.xz"
+    proof = text_proof(read_dimacs(path).formula, tmp_path)
+    assert proof.count("\n") > 5_000
+    assert dratify.check_proof(dratify.parse_dimacs(lzma.decompress(path.read_bytes()).decode()), proof).ok
 
 
 def test_proof_text_matches_python_sat_whatever_the_block_size(oracle, monkeypatch):
-    solver = Cadical195(with_proof=True, bootstrap_with=oracle.random(130, 650, seed=4, planted=False))
+    clauses = oracle.random(130, 650, seed=4, planted=False)
+    solver = Cadical195(with_proof=True, bootstrap_with=clauses)
     assert not solver.solve()
     expected = solver.get_proof()
     monkeypatch.setattr(drat, "_BLOCK_BYTES", 101)
     solver.prfile.seek(0)
-    drat.write_text_proof(solver.prfile, np.arange(1, 131, dtype=np.int32), text := io.BytesIO())
-    assert text.getvalue().decode().splitlines() == expected[: expected.index("0") + 1]
+    drat.translate(solver.prfile, Formula.from_clauses(clauses), text := io.BytesIO(), binary=False)
+    assert text.getvalue().decode().splitlines() == [*expected, "0"]
 
 
 def test_model_that_fails_a_clause_is_never_given_out():

@@ -11,12 +11,12 @@ import pytest
 from pysat.formula import CNF, WCNF, CNFPlus
 
 from hybrid.errors import UsageError
-from hybrid.pipelines import Context, Done, Stop
+from hybrid.pipelines import Context, Done
 from hybrid.sat import solve, solve_files
 from hybrid.sat.candidate import Candidate
 from hybrid.sat.config import LANES
 from hybrid.sat.formula import Formula
-from hybrid.sat.lanes import Cdcl, Guided, Walk
+from hybrid.sat.lanes import Guided, Walk
 
 QUICK = {"executor": "inline", "lanes": "cdcl"}
 
@@ -64,7 +64,7 @@ def test_mistakes_in_python_are_named(source, options, message):
         solve(source, **options)
 
 
-@pytest.mark.parametrize("lanes", [",".join(LANES), "guided", "gradient,guided"])
+@pytest.mark.parametrize("lanes", [",".join(LANES), "parallel", "guided", "gradient,guided"])
 def test_seeded_formulas_agree_with_brute_force(oracle, tmp_path, lanes):
     formulas = [oracle.random(8, 10 + seed, seed, widths=(2, 3), planted=False) for seed in range(30)]
     formulas += [[], [[]], [[1, -1]], [[1, 1], [-1]], [[2, 2, -1], [1]]]
@@ -77,25 +77,21 @@ def test_seeded_formulas_agree_with_brute_force(oracle, tmp_path, lanes):
     assert sum(result.status == "UNSAT" for result in results) > 5
 
 
-@pytest.mark.parametrize("lane", ["gradient", "walk", "guided"])
+@pytest.mark.parametrize("lane", ["parallel", "gradient", "walk", "guided"])
 def test_each_lane_alone_finds_a_model_and_is_named(oracle, lane):
     clauses = oracle.random(200, 780, seed=1)
     result = solve(clauses, lanes=lane, executor="inline", timeout=60)
     assert (result.status, result.found_by, oracle.unsatisfied(clauses, result.model)) == ("SAT", lane, 0)
 
 
+@pytest.mark.long
 def test_lanes_on_ray_outlive_a_time_out_and_serve_the_next_file(oracle, tmp_path, ray_cluster):
     (tmp_path / "a.cnf").write_text(oracle.dimacs(oracle.pigeons(14)))
     clauses = oracle.random(1500, 5700, seed=5, planted=False)
     (tmp_path / "b.cnf").write_text(oracle.dimacs(clauses))
     files = sorted(tmp_path.iterdir())
-    # A busy machine gets longer to start every lane.
-    for limit in (12, 40, 120):
-        out = tmp_path / f"run-{limit}"
-        hard, easy = solve_files(files, out=out, lanes="gradient,walk,guided", timeout=limit)
-        stages = json.loads((out / "summary.json").read_text())["stages"]
-        if easy.model and all(stage["items"] > 1 for stage in stages.values()):
-            break
+    hard, easy = solve_files(files, out=tmp_path / "run", lanes="gradient,walk,guided", timeout=40)
+    stages = json.loads((tmp_path / "run/summary.json").read_text())["stages"]
     assert (hard.status, easy.status, oracle.unsatisfied(clauses, easy.model)) == ("UNKNOWN", "SAT", 0)
     assert all(stages[lane]["items"] > 1 > stages[lane]["failed"] for lane in ("gradient", "walk", "guided"))
 
@@ -119,19 +115,10 @@ def test_only_cdcl_may_refute_when_a_proof_is_wanted(lane, clauses):
     assert isinstance(stage(), Done)
 
 
-def test_first_solver_runs_alone_when_memory_is_short():
-    def call(stage, replica):
-        stage.setup(context := Context(shared=Formula.from_clauses([[1, 2], [-1]]), replica=replica))
-        return type(stage()), len(context.effects.warnings)
-
-    assert call(Cdcl(most_literals=2), 0) == call(Cdcl(most_literals=3), 1) == (Stop, 0)
-    assert call(Cdcl(most_literals=2), 1) == call(Guided(most_literals=2), 0) == (Done, 1)
-
-
 def test_proof_is_written_only_for_unsat_and_again_on_a_rerun(oracle, tmp_path):
     clauses, proof = oracle.pigeons(5), tmp_path / "run/proof.drat"
     for _ in range(2):
-        assert solve(clauses, proof=proof, out=tmp_path / "run", executor="inline").found_by == "cdcl"
+        assert solve(clauses, proof=proof, out=tmp_path / "run", **QUICK).found_by == "cdcl"
         assert dratify.check_proof(dratify.parse_dimacs(oracle.dimacs(clauses)), proof.read_text()).ok
         proof.unlink()
     assert solve(clauses[1:], proof=tmp_path / "none.drat", **QUICK).status == "SAT"

@@ -48,6 +48,7 @@ class Recorder:
     ) -> None:
         self.secrets, self._resume = secrets, resume
         self.has_read_all = False
+        self.on_record: Callable[[dict[str, Any]], object] | None = None
         self.watched = resume.watched if resume else ()
         self._complete_summary: dict[str, Any] | None = None
         """Set if the run has finished every one of its inputs."""
@@ -159,6 +160,8 @@ class Recorder:
             self.warn(text, stage=stage)
         for figures in reply.figures:
             self.log("figures", stage=stage, replica=replica, figures=figures)
+            if self.on_record:
+                self.on_record(figures)
         for gpu in dict.fromkeys(sample.gpu for sample in reply.gpu_samples):
             now, own = self.now(), (sample for sample in reply.gpu_samples if sample.gpu == gpu)
             samples = [(round(max(now - sample.age, 0), 2), sample.percent, sample.gibibytes) for sample in own]

@@ -42,6 +42,7 @@ class Request:
     shared: Any
     time_limit: float | None
     on_result: Callable[[Outcome], object] | None
+    on_record: Callable[[dict[str, Any]], object] | None
 
 
 def start(request: Request, outlet: Outlet | None = None) -> Run:
@@ -89,6 +90,7 @@ def _run(
             cache = stack.enter_context(contextlib.closing(Cache(folder.path, versions, common.force)))
             graph = graph.with_cache_readers(cache.readers())
     recorder = Recorder(graph, request.description, folder, common.quiet, secret_values(request.config), resume)
+    recorder.on_record = request.on_record
     stack.callback(recorder.close)
     if not folder and any(spec.cache is True for spec in graph.stages):
         recorder.warn("cache=True keeps results in the run folder, and this run has none: give it `out`")

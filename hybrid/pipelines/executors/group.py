@@ -105,6 +105,7 @@ class WorkerGroup:
         self.workers: dict[str, Executor] = {
             spec.name: local if spec.local else self.ray or self.inline for spec in graph.stages
         }
+        self.workers |= {spec.name: ThreadExecutor(mailbox) for spec in graph.stages if spec.local == "thread"}
         readers = ThreadExecutor(mailbox) if self.ray else self.inline
         self.workers |= {spec.name: readers for spec in graph.stages if spec.reads_cache_of}
         self.live: set[ReplicaId] = set()

@@ -37,7 +37,7 @@ class _Child:
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as the child.
         with theirs:
             self._process = subprocess.Popen(
-                [*python_command("hybrid.pipelines.worker.child"), *map(str, (theirs.fileno(), os.getpid(), nice))],
+                [*python_command("hybrid.pipelines.worker.child"), *map(str, (theirs.fileno(), os.getpid()))],
                 stdin=subprocess.DEVNULL,
                 stdout=self.output,
                 stderr=self.output,
@@ -45,6 +45,9 @@ class _Child:
                 env=os.environ | worker_environment(threads, gpus=0),
                 process_group=0,  # Ctrl-C is for the driver alone, and a kill takes the stage's own children too.
             )
+        # Set from here, so that the child's imports yield too.
+        with contextlib.suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0) + nice)
         threading.Thread(target=self._talk, args=[Connection(ours.detach())], daemon=True).start()
 
     def _talk(self, connection: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Replicas in threads of the driver, for the stages that read a cache in the run folder."""
+"""Replicas in threads of the driver, for `local="thread"` and for the stages that read a cache."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -211,7 +211,10 @@ def _source_candidate(router: Router, stage: StageState, choices: Choices) -> Ca
         if not publisher.replicas.idle and not publisher.replicas.busy:
             return "starved"
     idleness: Idleness = "starved"
-    for scope in sorted(router.scopes.values(), key=lambda scope: scope.sources[stage.name].last_call):
+    scopes = list(router.scopes.values())
+    if stage.name not in router.graph.focused:
+        scopes.sort(key=lambda scope: scope.sources[stage.name].last_call)
+    for scope in scopes:
         source = scope.sources[stage.name]
         for replica in filter(choices.fit, choices.among.values()):
             if replica.id.number not in source.flowing:

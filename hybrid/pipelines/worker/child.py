@@ -10,12 +10,11 @@ from hybrid.pipelines.worker.runner import StageRunner
 
 
 def main() -> None:
-    descriptor, parent, nice = map(int, sys.argv[1:])
+    descriptor, parent = map(int, sys.argv[1:])
     die_with_parent()
     leave_sigterm_to_driver()
     if os.getppid() != parent:
         return
-    os.nice(nice)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     runner = StageRunner(own_process=True, copy=False)
