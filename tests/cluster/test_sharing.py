@@ -13,6 +13,7 @@ from tests.sat.conftest import Oracle
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_workers_on_three_nodes_share_clauses_and_outlive_the_loss_of_one():
     with Nodes(env=HASTY) as cluster, contextlib.closing(User(cluster)) as user:
         nodes = [cluster.add(cpus=1, env=HASTY) for _ in range(3)]

@@ -54,9 +54,10 @@ def assert_balances(result):
 
 @pytest.mark.parametrize("algo", ["ppo", "appo"])
 def test_learns_to_balance_in_gymnasiums_own_env_on_ray(algo, tmp_path, ray_cluster):
-    assert_balances(result := train(PENDULUM, algo=algo, collectors=2, out=tmp_path, quiet=True, gpus=0))
-    lags = column(tmp_path, "policy_lag")
-    assert max(lags) == 0 if algo == "ppo" else 0 < np.mean(lags) <= 3
+    # In lock-step, which is PPO's default, a run repeats from its seed.
+    options = {"algo": algo, "collectors": 2, "out": tmp_path, "quiet": True, "gpus": 0}
+    assert_balances(result := train(PENDULUM, **options, **({"max_lag": 0} if algo == "appo" else {})))
+    assert max(column(tmp_path, "policy_lag")) == 0
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path) == list(range(1024, result.steps + 1, 1024))
     assert set(result.metrics[-1]) < set(COLUMNS)
 
@@ -81,8 +82,9 @@ def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, t
         assert after[name] == pytest.approx(last[name], rel=0.2)
 
 
-def test_off_policy_collectors_run_ahead_within_their_lag(tmp_path, ray_cluster):
-    train(PENDULUM, algo="fastsac", steps=8000, out=tmp_path, quiet=True, gpus=0)
+@pytest.mark.parametrize(("algo", "steps"), [("appo", 30_000), ("fastsac", 8000)])
+def test_collectors_run_ahead_within_their_lag(algo, steps, tmp_path, ray_cluster):
+    train(PENDULUM, algo=algo, steps=steps, out=tmp_path, quiet=True, gpus=0)
     assert 0 < np.mean(column(tmp_path, "policy_lag")) <= max(column(tmp_path, "policy_lag")) <= 3
 
 
