@@ -56,19 +56,24 @@ def test_bad_file_among_many_exits_1_and_its_name_stays_text(run, tmp_path):
 
 
 def test_kissat_answers_although_ray_cannot_start(oracle, tmp_path):
-    """Python loads `sitecustomize` in every process, and here it ends the one that boots Ray."""
-    broken = "import os, sys\nif 'hybrid.cluster.supervisor' in ' '.join(sys.orig_argv):\n    os._exit(1)\n"
+    """Python loads `sitecustomize` in every process. Here it ends the one that boots Ray, and holds Kissat's back."""
+    broken = """
+import os, sys, time
+if 'hybrid.cluster.supervisor' in ' '.join(sys.orig_argv):
+    os._exit(1)
+while 'hybrid.pipelines.worker.child' in ' '.join(sys.orig_argv):
+    if 'Ray did not start' in open(ERRORS).read():
+        break
+    time.sleep(0.05)
+""".replace("ERRORS", repr(str(errors := tmp_path / "errors")))
     (tmp_path / "sitecustomize.py").write_text(broken)
     (tmp_path / "f.cnf").write_text(oracle.dimacs(oracle.random(230, 1000, 0, planted=False)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    command = [*COMMAND, "f.cnf", "--lanes", "cdcl,guided"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
-    assert "Ray did not start" in done.stderr
-    assert (done.returncode, oracle.read_output(done.stdout), "Traceback" in done.stderr) == (
-        20,
-        ("UNSATISFIABLE", []),
-        False,
-    )
+    command = [*COMMAND, "f.cnf", "--lanes", "cdcl,guided", "--out", "run", "--timeout", "60"]
+    with errors.open("w") as stderr:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, text=True, cwd=tmp_path, env=environment)
+    assert (done.returncode, oracle.read_output(done.stdout)) == (20, ("UNSATISFIABLE", []))
+    assert ("Ray did not start" in errors.read_text(), "Traceback" in errors.read_text()) == (True, False)
 
 
 def test_numba_caches_under_hybrid_cache(oracle, tmp_path):
