@@ -24,19 +24,21 @@ class Sampler:
     """Samples the first `count` GPUs that this process can see, until it is dropped. Without NVML it has no samples."""
 
     def __init__(self, count: int) -> None:
+        # On the thread this would race with the worker's reordering of sys.path, and could miss the module.
+        import pynvml
+
         self._waiting: deque[Sample] = deque(maxlen=_MOST_WAITING)
         dropped = threading.Event()
         weakref.finalize(self, dropped.set)
-        threading.Thread(target=_sample, args=[count, self._waiting, dropped], name="hybrid-nvml", daemon=True).start()
+        arguments = [pynvml, count, self._waiting, dropped]
+        threading.Thread(target=_sample, args=arguments, name="hybrid-nvml", daemon=True).start()
 
     def take(self) -> list[Sample]:
         samples = [self._waiting.popleft() for _ in range(len(self._waiting))]
         return [sample._replace(age=time.monotonic() - sample.age) for sample in samples]
 
 
-def _sample(count: int, waiting: deque[Sample], dropped: threading.Event) -> None:
-    import pynvml
-
+def _sample(pynvml: Any, count: int, waiting: deque[Sample], dropped: threading.Event) -> None:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
