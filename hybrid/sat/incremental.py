@@ -163,9 +163,9 @@ class Solver:
     def _race(self, assumed: list[int], began: float, started: Background | None) -> Answer:
         # Every variable is named, so that the race numbers them as this solver does.
         variables = np.arange(1, len(self._names), dtype=np.int32)
-        base = Formula.from_terminated(np.array(self._numbers, np.int32))
-        literals = np.concatenate([base.names[np.abs(base.literals) - 1] * np.sign(base.literals), assumed])
-        starts = np.concatenate([base.starts, base.starts[-1] + np.arange(1, len(assumed) + 1)])
+        numbers = np.array(self._numbers, np.int32)
+        literals = np.append(numbers[numbers != 0], assumed)
+        starts = np.append(self._starts - np.arange(len(self._starts)), len(literals) + np.arange(-len(assumed), 1))
         formula = Formula(literals.astype(np.int32), starts.astype(np.int32), variables, len(variables))
         result = solve_formula(self._config, formula, assumed, began, started=started)
         if result.status == "UNKNOWN":

@@ -6,18 +6,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hybrid.pipelines import Done, Stop
 from hybrid.sat import native
+from hybrid.sat.exchange import Exchange
 from hybrid.sat.lanes import SIMPLIFIED, Lane
 from hybrid.sat.pacing import HEAD_START_SECONDS
 from hybrid.sat.worker import KissatWorker, Plan, Report, Worker
-
-if TYPE_CHECKING:
-    from hybrid.sat.exchange import Exchange
 
 BOARD = "board"
 """The feedback that carries shared clauses and cubes."""
@@ -82,8 +79,6 @@ class Hub(Lane):
         return [None] * len(reports)
 
     def _start(self) -> Exchange:
-        from hybrid.sat.exchange import Exchange
-
         exchange = Exchange(self.formula, self.plan, self.proofs and self.proofs / _PROOF)
         self.context.publish(SIMPLIFIED, exchange.formula)
         return exchange
