@@ -1,10 +1,14 @@
 """Clause sharing, cubes and their proofs, against MiniSat and a DRAT checker."""
 
 import collections
+import csv
 import io
 import itertools
 import json
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import dratify
 import numpy as np
@@ -13,7 +17,7 @@ from pysat.solvers import Minisat22
 
 from hybrid.cluster.machine import Node
 from hybrid.pipelines import Context, Done, Machine
-from hybrid.sat import Solver, drat, native, solve, solve_files
+from hybrid.sat import Solver, drat, native, solve
 from hybrid.sat.budget import Budget, formulas_at_once
 from hybrid.sat.cdcl import Tuning, search_for
 from hybrid.sat.config import SatConfig
@@ -206,10 +210,14 @@ def test_a_batch_is_solved_several_at_once_and_the_freed_cores_go_to_the_last(or
     formulas = [oracle.pigeons(14), *(mixed(oracle, seed) for seed in range(12))]
     for index, clauses in enumerate(formulas):
         (tmp_path / f"{index:02}.cnf").write_text(oracle.dimacs(clauses))
-    hard, *easy = solve_files(tmp_path, out=tmp_path / "run", cpus=4, timeout=20, lanes="cdcl,parallel")
-    assert [result.status == "SAT" for result in easy] == list(map(is_satisfiable, formulas[1:]))
+    # In a process of its own: beside a Ray that this one has started, local stages get only the cores that are there.
+    command = [Path(sys.executable).with_name("hybrid"), "run", "sat", tmp_path, "--out", tmp_path / "run"]
+    subprocess.run([*command, "--cpus", "4", "--timeout", "20", "--lanes", "cdcl,parallel"], check=False)
+    with (tmp_path / "run/results.csv").open(encoding="utf-8-sig") as table:
+        hard, *easy = (row["status"] for row in csv.DictReader(table))
+    assert easy == ["SAT" if is_satisfiable(clauses) else "UNSAT" for clauses in formulas[1:]]
     ledger = [json.loads(line) for line in (tmp_path / "run/ledger.jsonl").read_text().splitlines()]
-    assert (hard.status, [entry["status"] for entry in ledger]) == ("UNKNOWN", [*["done"] * 12, "timeout"])
+    assert (hard, [entry["status"] for entry in ledger]) == ("UNKNOWN", [*["done"] * 12, "timeout"])
     events = map(json.loads, (tmp_path / "run/events.jsonl").read_text().splitlines())
     figures = list(itertools.chain.from_iterable(event.get("figures", ()) for event in events))
     assert "shared_clauses" in figures
