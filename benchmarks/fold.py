@@ -150,7 +150,7 @@ class Bench:
                 plddt=np.abs(a.plddt - b.plddt).max(),
                 pae=np.abs(a.pae - b.pae).max(),
                 ptm=abs(a.ptm - b.ptm),
-                ranking=abs(a.ranking - b.ranking),
+                ranking=abs(a.ranking() - b.ranking()),
             )
 
     def proteins(self):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.cache import private_cache_folder
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
@@ -15,15 +14,13 @@ from hybrid.fold.config import FoldConfig
 from hybrid.fold.draft import stages as draft
 from hybrid.fold.draft.buckets import MAX_LENGTH
 from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
-from hybrid.fold.inputs.a3m import read_msa
 from hybrid.fold.inputs.checks import Limits
 from hybrid.fold.inputs.queries import Inputs, Query, read_queries
 from hybrid.fold.pipeline import build
 from hybrid.fold.report import description
-from hybrid.fold.resources import AlphaFoldResources, DraftResources, SearchResources
+from hybrid.fold.resources import AlphaFoldResources, DraftResources
 from hybrid.fold.results import FoldResult, Results
-from hybrid.fold.search import mmseqs
-from hybrid.fold.search.database import Shard, plan_shards
+from hybrid.fold.search.plan import SearchPlan
 from hybrid.fold.search.stages import Target
 from hybrid.fold.store import Slot, Store, files_id
 from hybrid.pipelines import Input, Outcome, Pipeline, RunSession, build_config, open_run
@@ -66,22 +63,20 @@ def predict(inputs: PathLike | Iterable[PathLike] = (), **settings: Any) -> Fold
 def run(config: FoldConfig) -> FoldResult:
     _require(config)
     inputs = _read(config)
-    shards = plan_shards(config.db)
     with open_run(config, framework=None if config.search_only else "JAX") as session:
-        return _fold(session, inputs, shards)
+        return _fold(session, inputs)
 
 
-def _fold(session: RunSession[FoldConfig], inputs: Inputs, shards: list[Shard]) -> FoldResult:
+def _fold(session: RunSession[FoldConfig], inputs: Inputs) -> FoldResult:
     config, groups = session.config, _distinct(inputs.queries)
-    method = _choose(session, shards, [group[0] for group in groups if not group[0].error])
+    search = SearchPlan(config, session)
+    method = _choose(session, search, [group[0] for group in groups if not group[0].error])
     if config.is_alphafold and not config.search_only:
         # One bucket after another, so that few shapes are live at once, and the run does not end on a long protein.
         groups.sort(key=lambda group: (not group[0].error, len(group[0].chains) == 1, -group[0].length))
-    search = [config.search, files_id(shard.path for shard in shards)] if shards else None
-    cache = (config.alignment_cache or private_cache_folder("alignments")) if shards else None
     folder = session.folder("fold", inputs=[*inputs.files, *config.db])
     folder.keep("store")
-    store = Store(folder.path, search, cache, config.force)
+    store = search.store(folder.path)
     results = Results(folder, store, config)
     slots: dict[int, Slot] = {}
 
@@ -89,14 +84,14 @@ def _fold(session: RunSession[FoldConfig], inputs: Inputs, shards: list[Shard]) 
         for index, (query, *_) in enumerate(groups):
             if not (error := query.error):
                 try:
-                    slot = slots[index] = store.slot(query.chains, query.a3m, method.identity(query), query.part)
+                    slot = slots[index] = store.slot(query, method.identity(query))
                 except OSError as cause:
                     error = f"cannot read {query.a3m}: {cause.strerror}"
             if error:
                 yield Input(load=partial(_refuse, error), name=query.id, id=error)
                 continue
             last = slot.alignment if config.search_only else slot.relaxed if config.relax else slot.outputs
-            yield Input(load=partial(_target, query, slot, store, method), name=query.id, id=last)
+            yield Input(load=partial(_target, query, slot, store, search, method), name=query.id, id=last)
 
     def settle(outcome: Outcome) -> None:
         assert outcome.index is not None
@@ -146,13 +141,10 @@ def _distinct(queries: list[Query]) -> list[list[Query]]:
     return list(groups.values())
 
 
-def _choose(session: RunSession[FoldConfig], shards: list[Shard], queries: list[Query]) -> _Method:
+def _choose(session: RunSession[FoldConfig], search: SearchPlan, queries: list[Query]) -> _Method:
     config = session.config
-    if shards and config.search == "mmseqs2" and not session.on_cluster:
-        mmseqs.find_program()
-    search = SearchResources(config.search, shards, session.on_cluster)
     if config.search_only:
-        if not shards and not all(query.a3m for query in queries):
+        if not config.searches and any(query.unaligned for query in queries):
             raise UsageError("--search-only needs a database to search: give --db FASTA")
         return _Method(build(search, None))
     machine = session.machine
@@ -168,9 +160,8 @@ def _choose(session: RunSession[FoldConfig], shards: list[Shard], queries: list[
     return _Method(build(search, DraftResources(config, checkpoint, on_gpu)), lambda query: identity)
 
 
-def _target(query: Query, slot: Slot, store: Store, method: _Method) -> Target:
-    given = read_msa(query.a3m, query.chains, query.part) if query.a3m else None
-    return Target(query.chains, slot, given, store.alignments(slot), method.order(query, slot, store))
+def _target(query: Query, slot: Slot, store: Store, search: SearchPlan, method: _Method) -> Target:
+    return search.target(query, slot, store, method.order(query, slot, store))
 
 
 def _refuse(error: str) -> None:

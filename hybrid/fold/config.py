@@ -8,10 +8,10 @@ from typing import Literal
 
 from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
-from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Settings
+from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Rank, Settings
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
-from hybrid.jobpaths import persistent_path
-from hybrid.pipelines import Positional, RunConfig
+from hybrid.fold.search.config import SearchConfig
+from hybrid.pipelines import Positional
 
 _ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory", "relax")
 _RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
@@ -19,23 +19,13 @@ _MOST_ROWS = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
-class FoldConfig(RunConfig):
+class FoldConfig(SearchConfig):
     inputs: Positional[tuple[Path, ...]] = ()
     """FASTA, A3M, tables, Boltz's or AlphaFold 3's job files, or folders of them. SEQ:SEQ is a complex."""
     protein: bool = False
     """Fold a query even if it looks like DNA, RNA or a word."""
     pairs: tuple[Path, ...] = ()
     """Two inputs, BAITS CANDIDATES: fold each bait with each candidate."""
-    db: tuple[Path, ...] = ()
-    """A FASTA file of proteins to search for homologs. Repeat it for several."""
-    search: Literal["pyhmmer", "mmseqs2"] = "pyhmmer"
-    """mmseqs2 needs the program mmseqs, and suits many queries."""
-    search_only: bool = False
-    """Stop at the alignments. A later run picks up from them."""
-    alignment_cache: Path | None = None
-    """The folder where runs share searched alignments; by default under ~/.cache/hybrid."""
-    single_sequence: bool = False
-    """Fold with no alignment, which costs AlphaFold2 most of its accuracy on natural proteins."""
     model: Literal["draft", "alphafold2"] | None = None
     """The default is draft, which shows topology and is far less accurate; --weights implies alphafold2."""
     esm: str = "150M"
@@ -52,6 +42,16 @@ class FoldConfig(RunConfig):
     """AlphaFold2: stop recycling once CA distances change by less, in Å; by default 0, or 0.5 for a complex."""
     max_msa: str | None = None
     """AlphaFold2: CLUSTERS:EXTRA, the alignment rows that it reads; by default 512:5120, or 508:2048 for a complex."""
+    template_path: tuple[Path, ...] = ()
+    """AlphaFold2: a PDB or mmCIF file, or a folder of them, to search for templates. Repeat it for several."""
+    max_template_date: str | None = None
+    """AlphaFold2: leave out templates that were released after this day, as in 2021-09-30."""
+    use_dropout: bool = False
+    """AlphaFold2: keep dropout on, so that seeds differ more."""
+    stop_at_score: float | None = None
+    """AlphaFold2: run no more recycles, models or seeds once one scores this on --rank's measure, from 0 to 100."""
+    rank: Rank = "auto"
+    """AlphaFold2: what models are ranked by. auto is plddt, or for a complex multimer: 0.8 ipTM + 0.2 pTM."""
     precision: Precision = "auto"
     """AlphaFold2: auto is bfloat16 on a GPU and float32 on a CPU."""
     kernels: Kernels = "auto"
@@ -67,8 +67,6 @@ class FoldConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.alignment_cache is not None:
-            object.__setattr__(self, "alignment_cache", persistent_path(self.alignment_cache))
         for name, (least, most) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise UsageError(f"{_flag(name)} {value}: must be from {least} to {most}")
@@ -78,8 +76,6 @@ class FoldConfig(RunConfig):
             raise UsageError(f"--seed {self.seed} with --seeds {self.seeds}: every seed must be below 2^32")
         if len(self.pairs) not in (0, 2):
             raise UsageError("--pairs takes two inputs: BAITS CANDIDATES")
-        if self.single_sequence and (self.db or self.search_only):
-            raise UsageError("--single-sequence uses no alignment: leave out either it, or --db and --search-only")
         self.settings(multimer=False)
         if not self.search_only:
             self._check_model()

@@ -1,5 +1,6 @@
 """Alignments of one chain, and of a whole query."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from string import ascii_lowercase
@@ -20,8 +21,29 @@ class Alignment:
     def records(self, name: str) -> Iterator[tuple[str, str]]:
         return zip((name, *self.headers), (self.query, *self.rows), strict=True)
 
+    def cut(self, start: int, stop: int) -> "Alignment":
+        """Columns `start` to `stop`, counted from 0. A homolog with no residue in them is left out."""
+        if stop - start == len(self.query):
+            return self
+        span = re.compile(rf"(?:[a-z]*+.){{{start}}}[a-z]*+((?:[a-z]*+.){{{stop - start}}})")
+        rows = ((header, span.match(row)) for header, row in zip(self.headers, self.rows, strict=True))
+        kept = [(header, match[1]) for header, match in rows if match and columns(match[1]).strip("-")]
+        return Alignment(self.query[start:stop], tuple(header for header, _ in kept), tuple(row for _, row in kept))
+
     def a3m(self, name: str = "query") -> str:
         return _text(self.records(name))
+
+
+@dataclass(frozen=True)
+class TemplateHit:
+    """A chain of a PDB entry that a search found to resemble a query's chain."""
+
+    entry: str
+    """As in 1abc."""
+    chain: str
+    """The author's name for it."""
+    mmcif: bytes
+    """The whole entry, gzipped."""
 
 
 @dataclass(frozen=True)

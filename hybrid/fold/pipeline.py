@@ -6,24 +6,18 @@ scatter ─▶ search ─▶ align ─┬─▶ featurize ═▶ CONTACTS ─▶
 ═▶ is a queue by length bucket.
 """
 
+from hybrid.fold.alphafold import finish
 from hybrid.fold.alphafold import stages as alphafold
 from hybrid.fold.draft import stages as draft
-from hybrid.fold.resources import DEEP, AlphaFoldResources, DraftResources, SearchResources
-from hybrid.fold.search.stages import Align, Lookup, Scatter, Search
+from hybrid.fold.resources import DEEP, AlphaFoldResources, DraftResources
+from hybrid.fold.search.plan import SearchPlan
 from hybrid.pipelines import Pipeline
 
 
-def build(search: SearchResources, model: DraftResources | AlphaFoldResources | None) -> Pipeline:
+def build(search: SearchPlan, model: DraftResources | AlphaFoldResources | None) -> Pipeline:
     """With no `model`, the run ends at the alignments."""
-    pipeline = (
-        # Each input's id already covers every setting that its result depends on.
-        Pipeline("fold", settings={})
-        .stage(Scatter(search.shards), cpus=0)
-        .stage(
-            Search(search.program, search.carried), replicas="auto", key=Lookup.key, cache="memory", **search.options
-        )
-        .stage(Align(is_last=model is None), replicas="auto", join="scatter", queue=DEEP)
-    )
+    # Each input's id already covers every setting that its result depends on.
+    pipeline = search.add_stages(Pipeline("fold", settings={}), is_last=model is None)
     if isinstance(model, DraftResources):
         (
             pipeline.stage(draft.Featurize(), replicas="auto", queue=DEEP)
@@ -41,9 +35,9 @@ def build(search: SearchResources, model: DraftResources | AlphaFoldResources | 
             pipeline.stage(alphafold.SplitBySeed(), "seeds", cpus=0, queue=DEEP)
             .stage(alphafold.Featurize(), replicas="auto", **model.featurize)
             .stage(predict, gpus=1, key=alphafold.Featurized.shape, **model.predict)
-            .stage(alphafold.Finish(config.plots, config.relax), replicas="auto", join="seeds")
+            .stage(finish.Finish(config), replicas="auto", join="seeds")
         )
         if config.relax:
-            pipeline.stage(alphafold.Keep(), cpus=0)
-            pipeline.stage(alphafold.Relax(), after="finish", replicas="auto", batch=1, optional=True, retries=0)
+            pipeline.stage(finish.Keep(), cpus=0)
+            pipeline.stage(finish.Relax(), after="finish", replicas="auto", batch=1, optional=True, retries=0)
     return pipeline

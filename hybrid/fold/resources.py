@@ -1,6 +1,5 @@
 """What each of fold's stages asks of the machine, as options for `Pipeline.stage`."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -8,33 +7,12 @@ from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.draft.buckets import MAX_STACK
 from hybrid.fold.draft.weights import REPOSITORIES
-from hybrid.fold.search import mmseqs
-from hybrid.fold.search.database import Shard
-from hybrid.pipelines import Carried, Machine, Queue
+from hybrid.fold.search.plan import SearchPlan
+from hybrid.pipelines import Machine, Queue
 
 GIB = 1 << 30
-# For HMMER, parsing a database costs about as much as one query. MMseqs2 builds an index, so it wants large batches.
-QUERIES_PER_READING = {"pyhmmer": 16, "mmseqs2": 256}
 # A batch is cut to the room in the next queue, and one query's hits or features can be many megabytes.
 DEEP = Queue(bytes=GIB)
-
-
-class SearchResources:
-    """On a cluster, small databases are sent with the stage, and the nodes must already have the rest."""
-
-    def __init__(self, program: str, shards: list[Shard], on_cluster: bool) -> None:
-        self.program, self.shards = program, shards
-        sizes = {shard.path: shard.path.stat().st_size for shard in shards}
-        paths = sorted(sizes, key=sizes.__getitem__)
-        totals = zip(paths, itertools.accumulate(map(sizes.__getitem__, paths)), strict=True)
-        self.carried = {path: Carried(path) for path, total in totals if on_cluster and total <= Carried.MOST_BYTES}
-        is_mmseqs = program == "mmseqs2"
-        self.options: dict[str, Any] = {
-            "memory": mmseqs.MEMORY if is_mmseqs else 0,
-            "needs": [*(path for path in paths if path not in self.carried), *["mmseqs"] * bool(shards and is_mmseqs)],
-            "batch": QUERIES_PER_READING[program],
-            "wait": 0.2,
-        }
 
 
 class DraftResources:
@@ -52,12 +30,12 @@ class DraftResources:
 
 
 class AlphaFoldResources:
-    def __init__(self, config: FoldConfig, plan: Plan, search: SearchResources) -> None:
+    def __init__(self, config: FoldConfig, plan: Plan, search: SearchPlan) -> None:
         self.config, self.plan = config, plan
         queue = Queue(bytes=max(GIB, 2 * plan.feature_bytes))
         # The alignment is also held as text, and a complex's is briefly held as 32-bit integers.
         self.featurize: dict[str, Any] = {"memory": GIB // 4 + 6 * plan.feature_bytes, "queue": queue}
-        self._reserved = search.options["memory"] + self.featurize["memory"]
+        self._reserved = search.memory + self.featurize["memory"]
         self.predict: dict[str, Any] = {
             "cpus": self._threads,
             "replicas": self._replicas,

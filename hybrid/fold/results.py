@@ -13,7 +13,8 @@ from hybrid.fold.config import FoldConfig
 from hybrid.fold.inputs.queries import Query
 from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
-from hybrid.fold.store import Relaxation, Slot, Store, Summary
+from hybrid.fold.store import Slot, Store
+from hybrid.fold.summary import Relaxation, Summary
 from hybrid.pipelines import RunFolder
 from hybrid.tables import csv_text
 

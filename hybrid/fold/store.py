@@ -4,6 +4,7 @@ So a renamed or repeated query costs nothing, and a changed setting redoes only 
 are also copied to a cache that all runs share.
 """
 
+import functools
 import gzip
 import io
 import zipfile
@@ -15,8 +16,9 @@ from pathlib import Path
 from hybrid.console import say
 from hybrid.errors import HybridError
 from hybrid.files import file_digest, write_atomically
+from hybrid.fold.inputs.queries import Query
 from hybrid.fold.msa import Alignment
-from hybrid.pipelines import content_id, stored_as
+from hybrid.pipelines import content_id
 
 # Raise this, or a model's own VERSION, when a change to the code changes what is stored.
 SEARCH_VERSION = 2
@@ -39,38 +41,25 @@ class Slot:
         return self.outputs.replace(".zip", ".relaxed.zip")
 
 
-@stored_as("hybrid.fold.store:Summary")
-@dataclass(frozen=True)
-class Summary:
-    """What the ledger keeps of a query, for its row of the table."""
-
-    homologs: int
-    paired: int = 0
-    confidence: float | None = None
-    ptm: float | None = None
-    iptm: float | None = None
-    model: str | None = None
-
-
-@stored_as("hybrid.fold.store:Relaxation")
-@dataclass(frozen=True)
-class Relaxation:
-    error: str | None = None
-
-
 class Store:
     """`search` is all that a searched alignment depends on, besides its sequence. With no `cache`, none is shared."""
 
     def __init__(self, folder: Path, search: object, cache: Path | None, force: bool = False) -> None:
         self.folder, self._search, self._cache = folder, content_id([SEARCH_VERSION, search]), cache
         self._can_share, self._force = True, force
+        self._digest = functools.cache(file_digest)
 
-    def slot(self, chains: tuple[str, ...], a3m: Path | None, model: object, part: int = 0) -> Slot:
+    def slot(self, query: Query, model: object) -> Slot:
         """`model` is all that the outputs depend on, besides the alignment."""
-        names = {chain: store_name([self._search, (chain,)], "a3m.gz") for chain in chains}
-        given = [SEARCH_VERSION, file_digest(a3m), *[part] * bool(part)] if a3m else None
-        alignment = store_name([given or self._search, chains], "a3m.gz")
-        return Slot({} if a3m else names, alignment, store_name([alignment, model], "zip"))
+        names = {chain: store_name([self._search, (chain,)], "a3m.gz") for chain in query.unaligned}
+        source: object = self._search
+        if query.a3m:
+            source = [SEARCH_VERSION, file_digest(query.a3m), *[query.part] * bool(query.part)]
+        elif query.chain_a3ms:
+            own = [[self._digest(a3m.path), a3m.part, a3m.span] for a3m in query.chain_a3ms]
+            source = [self._search if names else SEARCH_VERSION, own]
+        alignment = store_name([source, query.chains], "a3m.gz")
+        return Slot(names, alignment, store_name([alignment, model], "zip"))
 
     def read(self, name: str) -> bytes | None:
         return _unpack(self.folder / name)

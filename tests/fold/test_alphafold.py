@@ -63,7 +63,7 @@ def assert_same(a, b, angstrom=1e-3):
     np.testing.assert_allclose(a.positions, b.positions, atol=angstrom)
     np.testing.assert_allclose(a.plddt, b.plddt, atol=0.01)
     np.testing.assert_allclose(a.pae, b.pae, atol=5e-3)
-    assert (a.ptm, a.ranking) == pytest.approx((b.ptm, b.ranking), abs=1e-3)
+    assert (a.ptm, a.ranking()) == pytest.approx((b.ptm, b.ranking()), abs=1e-3)
 
 
 def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
@@ -86,7 +86,7 @@ def test_a_monomer_is_what_alphafolds_own_runner_predicts(network, weights):
         ours.positions[present], theirs["structure_module"]["final_atom_positions"][present], atol=0.02
     )
     np.testing.assert_allclose(ours.pae, theirs["predicted_aligned_error"], atol=0.02)
-    assert ours.ranking == pytest.approx(float(theirs["ranking_confidence"]), abs=0.05)
+    assert ours.ranking() == pytest.approx(float(theirs["ranking_confidence"]), abs=0.05)
     other_seed = predict(network, make_features(monomer(), SINGLE, seed=8), model=3, length=20)
     assert np.nanmax(np.abs(other_seed.positions - ours.positions)) > 0.1
 
@@ -195,7 +195,7 @@ def test_chains_come_back_in_the_order_given(network):
     order = np.r_[0:7, 14:24, 7:14]
     np.testing.assert_array_equal(mixed.positions, grouped.positions[order])
     np.testing.assert_array_equal(mixed.pae, grouped.pae[order][:, order])
-    assert mixed.ranking == pytest.approx(80 * mixed.iptm + 20 * mixed.ptm)
+    assert mixed.ranking() == pytest.approx(80 * mixed.iptm + 20 * mixed.ptm)
 
 
 def test_models_with_and_without_template_layers_and_all_lengths_of_a_bucket_share_an_executable(network):

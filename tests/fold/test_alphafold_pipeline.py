@@ -17,7 +17,7 @@ import hybrid.fold
 from hybrid.cli.main import main
 from hybrid.errors import UsageError
 from hybrid.fold import FoldConfig
-from hybrid.fold.alphafold import stages
+from hybrid.fold.alphafold import finish, stages
 from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.plan import Plan
@@ -133,7 +133,7 @@ def test_a_failed_relaxation_keeps_the_unrelaxed_model(fold, monkeypatch, capsys
     records = {"cage": CAGE.replace("Q", "X")}
     before = (fold(records)[0].folder / "structures/cage.pdb").read_text()
     if crash:
-        monkeypatch.setattr(stages.Relax, "_relax", lambda *_: 1 / 0)
+        monkeypatch.setattr(finish.Relax, "_relax", lambda *_: 1 / 0)
     result, jobs = fold(records, relax=True)
     assert (jobs, result.table[0].status, result.table[0].relaxed) == (0, "ok", False)
     assert (result.folder / "structures/cage.pdb").read_text() == before

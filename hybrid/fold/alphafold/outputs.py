@@ -14,7 +14,7 @@ REMARKS = ("PREDICTED WITH ALPHAFOLD2, BY HYBRID.", "THE B-FACTOR COLUMN HOLDS P
 
 
 def rank(predictions: Iterable[Prediction]) -> list[Prediction]:
-    return sorted(predictions, key=lambda prediction: (-prediction.ranking, prediction.seed, prediction.model))
+    return sorted(predictions, key=lambda prediction: (-prediction.ranking(), prediction.seed, prediction.model))
 
 
 def tag(prediction: Prediction, family: str) -> str:

@@ -40,8 +40,8 @@ class Plan:
         from hybrid.fold.alphafold.buckets import choose_buckets, stack_size
 
         assert config.weights
-        bare = next((query for query in queries if not query.a3m), None)
-        if bare and not config.db and not config.single_sequence:
+        bare = next((query for query in queries if query.unaligned), None)
+        if bare and not config.searches and not config.single_sequence:
             raise UsageError(
                 f'"{bare.id}" has no alignment: give --db or A3M files, or accept far worse with --single-sequence'
             )
@@ -69,7 +69,9 @@ class Plan:
                 replicas=replicas,
                 compiled=costs.loading,
             )
-        self.feature_bytes = max((self._feature_bytes(query, bool(config.db)) for query in queries), default=0)
+        self.feature_bytes = max(
+            (self._feature_bytes(query, config.searches or bool(query.chain_a3ms)) for query in queries), default=0
+        )
         """The most that one item's features take. For a compressed A3M file it is an estimate."""
         self.stack = self.batch = 1
         """`stack` is the most proteins in one pass on the GPU, and `batch` the most in one call of the stage."""

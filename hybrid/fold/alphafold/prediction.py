@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.fold.alphafold.settings import Rank
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -23,10 +25,13 @@ class Prediction:
     iptm: float | None
     recycles: int
 
-    @property
-    def ranking(self) -> float:
-        """ColabFold's measure, from 0 to 100."""
-        return float(self.plddt.mean()) if self.iptm is None else 80 * self.iptm + 20 * self.ptm
+    def ranking(self, rank: Rank = "auto") -> float:
+        """ColabFold's measures, from 0 to 100. A single chain has no ipTM, so its pTM stands in."""
+        if rank == "plddt" or (rank == "auto" and self.iptm is None):
+            return float(self.plddt.mean())
+        if rank == "ptm" or self.iptm is None:
+            return 100 * self.ptm
+        return 100 * self.iptm if rank == "iptm" else 80 * self.iptm + 20 * self.ptm
 
     def pack(self) -> bytes:
         packed = io.BytesIO()

@@ -10,6 +10,7 @@ MAX_LENGTH = 4000
 MAX_CHAINS = 62
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Rank = Literal["auto", "plddt", "ptm", "iptm", "multimer"]
 
 
 @stored_as("hybrid.fold.alphafold.settings:Settings")

@@ -1,4 +1,4 @@
-"""AlphaFold2's stages. A query is split by seed, and its predictions are joined again to be ranked."""
+"""AlphaFold2's stages. A query is split by seed, and `finish` joins its predictions again."""
 
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,14 +13,13 @@ from hybrid.fold.alphafold.plan import Order
 from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.msa import Msa
 from hybrid.fold.search.stages import Aligned
-from hybrid.fold.store import Relaxation, Slot, Summary, bundle, pack
-from hybrid.pipelines import Artifacts, Context, Failed, Joined, Split
+from hybrid.fold.store import pack
+from hybrid.pipelines import Artifacts, Context, Failed, Split
 
 if TYPE_CHECKING:
     from hybrid.fold.alphafold.features import Features
     from hybrid.fold.alphafold.inputs import Inputs
     from hybrid.fold.alphafold.prediction import Prediction
-    from hybrid.fold.structure import Structure
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,6 @@ class SeedRun:
     bucket: int
     seed: int
     models: dict[int, str]
-
-
-@dataclass(frozen=True)
-class Best:
-    slot: Slot
-    summary: Summary
-    structure: "Structure"
 
 
 class SplitBySeed:
@@ -156,57 +148,3 @@ def _packed(item: Featurized, made: "list[Prediction] | Failed") -> Artifacts | 
     if isinstance(made, Failed):
         return made
     return Artifacts({item.run.models[prediction.model]: pack(prediction.pack()) for prediction in made}, made)
-
-
-@dataclass
-class Finish:
-    plots: bool
-    relax: bool
-
-    def __call__(self, batch: "list[Joined[Aligned, list[Prediction]]]") -> list[Artifacts]:
-        from hybrid.fold.alphafold import outputs
-        from hybrid.fold.alphafold.prediction import Prediction
-
-        results = []
-        for joined in batch:
-            slot, msa, order = joined.whole.slot, joined.whole.msa, joined.whole.order
-            ranked = outputs.rank(itertools.chain(map(Prediction.unpack, order.made), *joined.parts))
-            files = outputs.files(ranked, msa, order.settings.family, self.plots)
-            best = ranked[0]
-            summary = Summary(
-                msa.homologs,
-                msa.pairs,
-                confidence=round(float(best.plddt.mean()), 1),
-                ptm=round(best.ptm, 3),
-                iptm=None if best.iptm is None else round(best.iptm, 3),
-                model=outputs.tag(best, order.settings.family),
-            )
-            result = Best(slot, summary, outputs.structure(best, msa.chains)) if self.relax else summary
-            results.append(Artifacts({slot.outputs: bundle(files)}, result))
-        return results
-
-
-class Keep:
-    """Returns the summary on a branch parallel to `Relax`, so a query keeps its model if OpenMM kills that worker."""
-
-    def __call__(self, batch: list[Best]) -> list[Summary]:
-        return [best.summary for best in batch]
-
-
-class Relax:
-    def setup(self, context: Context) -> None:
-        self.context = context
-
-    def __call__(self, batch: list[Best]) -> list[Artifacts | Relaxation]:
-        return [self._relax(best) for best in batch]
-
-    def _relax(self, best: Best) -> Artifacts | Relaxation:
-        from hybrid.fold.alphafold.outputs import model_file
-        from hybrid.fold.alphafold.relax import relax
-
-        try:
-            pdb = relax(best.structure, self.context.threads).pdb()
-        except HybridError as error:
-            return Relaxation(str(error))
-        files = {"structures/{id}.pdb": pdb, model_file(f"relaxed_rank_001_{best.summary.model}.pdb"): pdb}
-        return Artifacts({best.slot.relaxed: bundle(files)}, Relaxation())

@@ -9,7 +9,8 @@ from hybrid.accelerators.selfcheck import Kernels
 from hybrid.fold.draft.buckets import length_bucket
 from hybrid.fold.draft.weights import find_checkpoint
 from hybrid.fold.search.stages import Aligned
-from hybrid.fold.store import Slot, Summary, bundle
+from hybrid.fold.store import Slot, bundle
+from hybrid.fold.summary import Summary
 from hybrid.pipelines import Artifacts, Context
 
 if TYPE_CHECKING:

@@ -135,6 +135,20 @@ def read_msa(path: Path, chains: tuple[str, ...], part: int = 0) -> Msa:
     return Msa(chains, tuple(alone), tuple(together) if len(places) > 1 else ())
 
 
+@dataclass(frozen=True)
+class ChainA3m:
+    """One chain of a screen's pair, which came with an alignment of its own. `span` is the columns that are kept."""
+
+    chain: str
+    path: Path
+    part: int
+    whole: str
+    span: tuple[int, int]
+
+    def read(self) -> Alignment:
+        return read_msa(self.path, (self.whole,), self.part).unpaired[0].cut(*self.span)
+
+
 def _refuse_a_second_query(records: list[Record]) -> None:
     """Detects a server's file that has lost its NUL bytes. A 102 directly after 101 is only a numbered homolog."""
     later = (row for row in records[2:] if row.header == "102" and row.text.isupper() and row.text.isalpha())

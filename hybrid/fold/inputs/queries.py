@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hybrid.errors import UsageError
 from hybrid.fold.inputs import files
-from hybrid.fold.inputs.a3m import a3m_records
+from hybrid.fold.inputs.a3m import ChainA3m, a3m_records
 from hybrid.fold.inputs.checks import NEAREST_RESIDUE, Limits, check
 from hybrid.fold.inputs.fasta import fasta_queries
 from hybrid.fold.inputs.files import NoQueriesError, stem, suffix
@@ -38,6 +38,14 @@ class Query:
     """The file that holds its alignment, if it came as one."""
     part: int = 0
     """Which of that file's queries it is, from 1, if there are several."""
+    chain_a3ms: tuple[ChainA3m, ...] = ()
+    """A pair's distinct chains that came with alignments. The others are searched."""
+
+    @property
+    def unaligned(self) -> list[str]:
+        """The distinct chains that came with no alignment."""
+        own = {a3m.chain for a3m in self.chain_a3ms}
+        return [] if self.a3m else [chain for chain in dict.fromkeys(self.chains) if chain not in own]
 
     @property
     def length(self) -> int:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import UsageError
-from hybrid.fold.msa import Alignment, Msa, distinct
+from hybrid.fold.msa import Alignment, Msa, TemplateHit, distinct
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.database import Shard, read_chunks
 from hybrid.fold.search.hits import ShardHits, align
 from hybrid.fold.search.pairing import pair
-from hybrid.fold.store import Slot, Summary, pack
+from hybrid.fold.store import Slot, pack
+from hybrid.fold.summary import Summary
 from hybrid.jobpaths import as_sent
 from hybrid.pipelines import Artifacts, Carried, Context, Failed, Joined, Split
 
@@ -93,6 +94,8 @@ class Aligned:
     slot: Slot
     msa: Msa
     order: Any
+    template_hits: dict[str, tuple[TemplateHit, ...]] = field(default_factory=dict)
+    """With `--templates`: for each distinct chain, best first."""
 
 
 @dataclass
