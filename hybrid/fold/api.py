@@ -15,7 +15,8 @@ from hybrid.fold.draft import stages as draft
 from hybrid.fold.draft.buckets import MAX_LENGTH
 from hybrid.fold.draft.weights import REPOSITORIES, find_checkpoint
 from hybrid.fold.inputs.checks import Limits
-from hybrid.fold.inputs.queries import Inputs, Query, read_queries
+from hybrid.fold.inputs.queries import Inputs, read_queries
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.pipeline import build
 from hybrid.fold.report import description
 from hybrid.fold.resources import AlphaFoldResources, DraftResources

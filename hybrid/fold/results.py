@@ -10,7 +10,7 @@ from typing import Literal
 from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.inputs.queries import Query
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
 from hybrid.fold.store import Slot, Store

@@ -16,7 +16,7 @@ from pathlib import Path
 from hybrid.console import say
 from hybrid.errors import HybridError
 from hybrid.files import file_digest, write_atomically
-from hybrid.fold.inputs.queries import Query
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.msa import Alignment
 from hybrid.pipelines import content_id
 

@@ -22,7 +22,7 @@ from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.plan import Plan
 from hybrid.fold.alphafold.settings import MONOMER
-from hybrid.fold.inputs.queries import Query
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.pipelines import Context
 

@@ -8,7 +8,7 @@ from hybrid.errors import UsageError
 from hybrid.fold.alphafold.parameters import find_parameters, parameters_id
 from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.inputs.queries import Query
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.search.hits import MAX_HITS
 from hybrid.fold.store import Slot, Store, store_name
 

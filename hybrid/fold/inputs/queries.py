@@ -9,47 +9,21 @@ from pathlib import Path
 
 from hybrid.errors import UsageError
 from hybrid.fold.inputs import files
-from hybrid.fold.inputs.a3m import ChainA3m, a3m_records
+from hybrid.fold.inputs.a3m import a3m_records
 from hybrid.fold.inputs.checks import NEAREST_RESIDUE, Limits, check
 from hybrid.fold.inputs.fasta import fasta_queries
 from hybrid.fold.inputs.files import NoQueriesError, stem, suffix
 from hybrid.fold.inputs.ids import distinct_ids, safe_id
 from hybrid.fold.inputs.jobs import job_records
+from hybrid.fold.inputs.query import MAX_QUERIES, Query
+from hybrid.fold.inputs.screens import Library, pair_up
 from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, visible
 from hybrid.fold.inputs.tables import HEADER_LINES, NO_HEADER, find_layout, table_records, workbook_records
 from hybrid.textio import read_blocks, read_lines
 
-MAX_QUERIES = 1_000_000
-
 _OTHER_FORMATS = (".sto", ".pdb", ".cif", ".xls", ".ods")
 _ROW = re.compile(r"\n[^\n#]*?[A-Za-z]{2}")
 _READINGS = str.maketrans(NEAREST_RESIDUE)
-
-
-@dataclass(frozen=True, slots=True)
-class Query:
-    """One protein or complex. `id` is safe as a file name and unique in the run."""
-
-    id: str
-    header: str
-    chains: tuple[str, ...]
-    error: str | None = None
-    a3m: Path | None = None
-    """The file that holds its alignment, if it came as one."""
-    part: int = 0
-    """Which of that file's queries it is, from 1, if there are several."""
-    chain_a3ms: tuple[ChainA3m, ...] = ()
-    """A pair's distinct chains that came with alignments. The others are searched."""
-
-    @property
-    def unaligned(self) -> list[str]:
-        """The distinct chains that came with no alignment."""
-        own = {a3m.chain for a3m in self.chain_a3ms}
-        return [] if self.a3m else [chain for chain in dict.fromkeys(self.chains) if chain not in own]
-
-    @property
-    def length(self) -> int:
-        return sum(map(len, self.chains))
 
 
 @dataclass
@@ -59,16 +33,32 @@ class Inputs:
     files: list[Path] = field(default_factory=list)
 
 
-def read_queries(paths: Iterable[Path], limits: Limits | None = None, pairs: tuple[Path, ...] = ()) -> Inputs:
+def read_queries(
+    paths: Iterable[Path], limits: Limits | None = None, pairs: tuple[Path, ...] = (), library: tuple[Path, ...] = ()
+) -> Inputs:
     """The records of the given files and of those directly inside the given folders; then each bait with each prey."""
     limits, inputs = limits or Limits(), Inputs()
     queries = _read(paths, limits, inputs)
     if pairs:
-        baits, candidates = (_read([path], limits, inputs) for path in pairs)
-        queries += _screen(baits, candidates, limits)
+        baits, candidates = _sides(pairs, library, limits, inputs)
+        queries += pair_up(baits, candidates, limits)
     if not queries:
         raise UsageError("no input: name at least one FASTA, CSV, TSV or A3M file, or a folder of them")
     return Inputs(_renamed(queries), list(dict.fromkeys(inputs.warnings)), inputs.files)
+
+
+def _sides(pairs: tuple[Path, ...], library: tuple[Path, ...], limits: Limits, inputs: Inputs) -> list[list[Query]]:
+    """A screen's baits, and its candidates. With a library, a .txt file is a list of the library's names."""
+    lists = [path for path in pairs if library and suffix(path) == ".txt"]
+    if library and not lists:
+        raise UsageError("--library holds the proteins that a list names, and neither file of --pairs is a .txt list")
+    # A protein may be too long to fold whole, and most of a library's are never used.
+    unused = Inputs(files=inputs.files)
+    proteins = Library(_read(library, replace(limits, residues=MOST_CHARACTERS), unused))
+    inputs.files += lists
+    sides = [proteins.read_list(path) if path in lists else _read([path], limits, inputs) for path in pairs]
+    inputs.warnings += [text for text in unused.warnings if any(f'"{name}"' in text for name in proteins.used)]
+    return [_renamed(side) for side in sides]
 
 
 def _read(paths: Iterable[Path], limits: Limits, inputs: Inputs) -> list[Query]:
@@ -175,16 +165,3 @@ def _renamed(queries: list[Query]) -> list[Query]:
     return [query if name == query.id else replace(query, id=name) for query, name in zip(queries, ids, strict=True)]
 
 
-def _screen(baits: list[Query], candidates: list[Query], limits: Limits) -> list[Query]:
-    """A bad record fails once, and not once for each partner."""
-    if aligned := next((query.a3m for query in baits + candidates if query.a3m), None):
-        raise UsageError(f"--pairs {aligned}: give sequences, in FASTA or a table; pairs are aligned by searching --db")
-    if len(baits) * len(candidates) > MAX_QUERIES:
-        raise UsageError(f"--pairs: {len(baits):,} × {len(candidates):,} is over the limit of {MAX_QUERIES:,} queries")
-    queries = list(dict.fromkeys(query for query in baits + candidates if query.error))
-    good = ([query for query in _renamed(side) if not query.error] for side in (baits, candidates))
-    for bait, candidate in itertools.product(*good):
-        name, chains = f"{bait.id}_and_{candidate.id}", bait.chains + candidate.chains
-        fault = limits.fault(chains)
-        queries.append(Query(name, f"{bait.header} and {candidate.header}", chains, fault and f'"{name}" {fault}'))
-    return queries

@@ -6,7 +6,7 @@ from typing import Any
 
 from hybrid.cache import private_cache_folder
 from hybrid.fold.inputs.a3m import read_msa
-from hybrid.fold.inputs.queries import Query
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.search import mmseqs
 from hybrid.fold.search.config import SearchConfig
 from hybrid.fold.search.database import plan_shards
