@@ -10,11 +10,22 @@ from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER, Precision, Rank, Settings
 from hybrid.fold.draft.weights import CHECKPOINT, REPOSITORIES
+from hybrid.fold.inputs.query import MAX_QUERIES
 from hybrid.fold.search.config import SearchConfig
 from hybrid.pipelines import Positional
 
-_ALPHAFOLD_ONLY = ("models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory", "relax")
-_RANGES = {"seeds": (1, 1000), "recycles": (0, 100), "early_stop": (0, 100)}
+_ALPHAFOLD_ONLY = (
+    *("weights", "pairs", "models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory"),
+    *("templates", "template_path", "use_dropout", "stop_at_score", "rank", "relax", "keep_models"),
+)
+_RANGES = {
+    "seeds": (1, 1000),
+    "recycles": (0, 100),
+    "early_stop": (0, 100),
+    "stop_at_score": (0, 100),
+    "shortlist": (1, MAX_QUERIES),
+    "keep_models": (0, 5000),
+}
 _MOST_ROWS = 16_384
 
 
@@ -26,6 +37,10 @@ class FoldConfig(SearchConfig):
     """Fold a query even if it looks like DNA, RNA or a word."""
     pairs: tuple[Path, ...] = ()
     """Two inputs, BAITS CANDIDATES: fold each bait with each candidate."""
+    library: tuple[Path, ...] = ()
+    """Proteins that a .txt list in --pairs names, one to a line, as NAME, NAME:COPIES or NAME:10-200."""
+    shortlist: int | None = None
+    """Fold every pair with one model and seed, and only this many, the best by ipSAE, with the rest of them."""
     model: Literal["draft", "alphafold2"] | None = None
     """The default is draft, which shows topology and is far less accurate; --weights implies alphafold2."""
     esm: str = "150M"
@@ -62,8 +77,10 @@ class FoldConfig(SearchConfig):
     """AlphaFold2: minimise the best model's energy with OpenMM."""
     plots: bool = True
     """AlphaFold2: draw pLDDT, PAE and the alignment's coverage."""
+    keep_models: int | None = None
+    """AlphaFold2: write only the best N models' files to models/. The others still count in the scores."""
     mmcif: bool = False
-    """Write structures/ID.cif too."""
+    """Write structures/ID.cif too, as ModelCIF."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,18 +91,28 @@ class FoldConfig(SearchConfig):
             raise UsageError("--models: name at least one, from 1 to 5")
         if self.seed + self.seeds > 2**32:
             raise UsageError(f"--seed {self.seed} with --seeds {self.seeds}: every seed must be below 2^32")
-        if len(self.pairs) not in (0, 2):
-            raise UsageError("--pairs takes two inputs: BAITS CANDIDATES")
+        self._check_screen()
         self.settings(multimer=False)
         if not self.search_only:
             self._check_model()
+
+    def _check_screen(self) -> None:
+        if len(self.pairs) not in (0, 2):
+            raise UsageError("--pairs takes two inputs: BAITS CANDIDATES")
+        for name in ("library", "shortlist"):
+            if getattr(self, name) and not self.pairs:
+                raise UsageError(f"{_flag(name)} is for a screen: give --pairs BAITS CANDIDATES")
+        if self.shortlist and self.limit:
+            raise UsageError("--shortlist chooses among all the pairs: leave out either it or --limit")
+        if self.shortlist and self.first_pass == replace(self, shortlist=None):
+            raise UsageError("--shortlist needs more to do for the best pairs: several --models or --seeds, or --relax")
 
     def _check_model(self) -> None:
         if self.is_alphafold:
             if not self.weights:
                 raise UsageError("--model alphafold2 needs --weights DIR; get them with: hybrid download alphafold2")
             return
-        for name in ("weights", "pairs", *_ALPHAFOLD_ONLY):
+        for name in _ALPHAFOLD_ONLY:
             if getattr(self, name) != getattr(FoldConfig, name):
                 raise UsageError(f"{_flag(name)} is not for the draft model: use --model alphafold2 with --weights DIR")
         if self.esm not in REPOSITORIES and not os.access(Path(self.esm, CHECKPOINT), os.R_OK):
@@ -94,6 +121,11 @@ class FoldConfig(SearchConfig):
     @property
     def is_alphafold(self) -> bool:
         return self.model == "alphafold2" or (self.model is None and self.weights is not None)
+
+    @property
+    def first_pass(self) -> "FoldConfig":
+        """What every pair gets under `--shortlist`. The second pass reuses its prediction."""
+        return replace(self, models=(min(self.models),), seeds=1, relax=False, shortlist=None)
 
     def settings(self, multimer: bool) -> Settings:
         settings = replace(MULTIMER if multimer else MONOMER, precision=self.precision)

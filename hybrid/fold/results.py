@@ -1,16 +1,18 @@
 """What a user gets: files named by query id, and a table with one row per query."""
 
+import json
 import re
 import zipfile
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
+from hybrid.fold import interfaces
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.inputs.query import Query
+from hybrid.fold.inputs.query import CHAIN_NAMES, Query
 from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
 from hybrid.fold.store import Slot, Store
@@ -21,9 +23,10 @@ from hybrid.tables import csv_text
 # What follows the id in the names of our own files under models/ID/.
 _MODEL_FILE = re.compile(
     r"_((un)?relaxed_rank_\w+_seed_\d+\.pdb|scores_rank_\w+_seed_\d+\.json"
-    r"|predicted_aligned_error_v1\.json|(plddt|pae|coverage)\.png)"
+    r"|predicted_aligned_error_v1\.json|interfaces\.csv|(plddt|pae|coverage)\.png)"
 )
 _OUTPUT = re.compile(rf"structures/\{{id\}}\.pdb|models/\{{id\}}/\{{id\}}{_MODEL_FILE.pattern}")
+_RANKED = re.compile(r"_rank_(\d+)_(\w+)\.(pdb|json)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,21 @@ class Row:
     relaxed: bool | None = None
     structure: str | None = None
     error: str | None = None
+    chains: int | None = None
+    bait: str | None = None
+    candidate: str | None = None
+    ranking_score: float | None = None
+    interface: str | None = None
+    ipsae: float | None = None
+    pair_iptm: float | None = None
+    pdockq: float | None = None
+    pdockq2: float | None = None
+    lis: float | None = None
+    interface_pae: float | None = None
+    interface_plddt: float | None = None
+    models: int | None = None
+    ranking_score_spread: float | None = None
+    ipsae_spread: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,7 @@ class Results:
         self._folder, self._store, self._config = folder, store, config
         self._rows: dict[str, Row] = {}
 
-    def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation]) -> None:
+    def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation], relax: bool) -> None:
         (summary,) = (value for value in values if isinstance(value, Summary))
         if not (a3m := self._store.read(slot.alignment)):
             raise self._lost()
@@ -75,17 +93,21 @@ class Results:
             a3m = f">{query.id}\n".encode() + a3m.partition(b"\n")[2]
         self._folder.write(f"alignments/{query.id}.a3m", with_order(a3m, query.chains), per_input=True)
         relaxed = structure = None
+        scores = {}
         if not self._config.search_only:
-            if self._config.relax:
+            if relax:
                 stopped = Relaxation("OpenMM stopped")
                 error = next((value for value in values if isinstance(value, Relaxation)), stopped).error
                 if not (relaxed := error is None):
                     say(f'warning: "{query.id}" is left unrelaxed: {error}')
             structure = f"structures/{query.id}.pdb"
-            self._sweep(query, self._unbundle(query, [slot.relaxed, slot.outputs] if relaxed else [slot.outputs]))
+            files = self._unbundle([slot.outputs, slot.relaxed] if relaxed else [slot.outputs])
+            if len(query.chains) > 1:
+                scores = _interface_scores(files, query)
+            self._sweep(query, self._write(query, files))
             self._convert(query)
-        self._rows[query.id] = Row(
-            query.id, query.header, query.length, "ok", relaxed=relaxed, structure=structure, **vars(summary)
+        self._rows[query.id] = replace(
+            _row(query, "ok"), relaxed=relaxed, structure=structure, **vars(summary), **scores
         )
 
     def fail(self, query: Query, error: str) -> None:
@@ -94,34 +116,55 @@ class Results:
         for name in ("alignments/{}.a3m", "structures/{}.pdb", "structures/{}.cif"):
             self._folder.remove(name.format(query.id))
         self._sweep(query, keep=set())
-        self._rows[query.id] = Row(query.id, query.header, query.length, "failed", error=error)
+        self._rows[query.id] = replace(_row(query, "failed"), error=error)
+
+    def best_pairs(self, count: int) -> set[str]:
+        """Their ids. Most pairs that do not bind have an ipSAE of 0, and among those the ranking score decides."""
+        scored = [row for row in self._rows.values() if row.bait and row.ipsae is not None]
+        return {row.id for row in sorted(scored, key=lambda row: (row.ipsae, row.ranking_score, row.id))[-count:]}
 
     def write_table(self, queries: Iterable[Query]) -> FoldResult:
         """Write `results.csv` for the queries that have finished or failed. If none has, an older table stays."""
         table = [self._rows[query.id] for query in queries if query.id in self._rows]
         if table:
-            self._folder.write(
-                "results.csv", csv_text([field.name for field in fields(Row)], map(asdict, table)).encode()
-            )
+            columns = [field.name for field in fields(Row)]
+            if all((row.chains or 0) <= 1 for row in table):
+                del columns[columns.index("chains") :]
+            self._folder.write("results.csv", csv_text(columns, map(asdict, table)).encode())
         return FoldResult(self._folder.path, table)
 
-    def _unbundle(self, query: Query, bundles: list[str]) -> set[str]:
-        """Write the bundles' files and return their names. If two bundles hold the same name, the first wins."""
-        names = set()
+    def _unbundle(self, bundles: list[str]) -> dict[str, bytes]:
+        """The bundles' files. If two hold the same name, the last wins."""
+        files = {}
         for bundle in bundles:
             try:
                 with zipfile.ZipFile(self._folder.path / bundle) as archive:
                     for entry in archive.infolist():
-                        name = entry.filename.replace("{id}", query.id)
                         if not _OUTPUT.fullmatch(entry.filename):
                             place = self._folder.path / bundle
                             raise UsageError(f"{place} holds {entry.filename!r:.80}, which no run writes; delete it")
-                        if name not in names:
-                            self._folder.write(name, archive.read(entry), per_input=True)
-                        names.add(name)
+                        files[entry.filename] = archive.read(entry)
             except (FileNotFoundError, zipfile.BadZipFile) as error:
                 raise self._lost() from error
-        return names
+        return files
+
+    def _write(self, query: Query, files: Mapping[str, bytes]) -> set[str]:
+        """Return the names that were written."""
+        names = {name: name.replace("{id}", query.id) for name in files if self._is_wanted(name)}
+        for name, path in names.items():
+            data = files[name]
+            if query.starts and name.endswith(".pdb"):
+                from hybrid.fold.structure import renumbered
+
+                data = renumbered(data.decode(), query.starts).encode()
+            self._folder.write(path, data, per_input=True)
+        return set(names.values())
+
+    def _is_wanted(self, name: str) -> bool:
+        kept = self._config.keep_models
+        if kept is None or name.startswith("structures/") or name.endswith(".png"):
+            return True
+        return (int(ranked[1]) if (ranked := _RANKED.search(name)) else 1) <= kept
 
     def _sweep(self, query: Query, keep: set[str]) -> None:
         """Remove the models of earlier settings, whose ranks would contradict the present ones."""
@@ -133,10 +176,35 @@ class Results:
         """An mmCIF file that an earlier run asked for is kept up to date too."""
         name = f"structures/{query.id}"
         if self._config.mmcif or (self._folder.path / f"{name}.cif").exists():
-            from hybrid.fold.structure import mmcif
+            from hybrid.fold.modelcif import modelcif
 
             pdb = (self._folder.path / f"{name}.pdb").read_text()
-            self._folder.write(f"{name}.cif", mmcif(pdb, query.id, query.chains), per_input=True)
+            text = modelcif(pdb, query.id, query.chains, self._config.is_alphafold)
+            self._folder.write(f"{name}.cif", text, per_input=True)
 
     def _lost(self) -> HybridError:
         return HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")
+
+
+def _row(query: Query, status: Literal["ok", "failed"]) -> Row:
+    bait, candidate = (query.pair.bait, query.pair.candidate) if query.pair else (None, None)
+    chains = len(query.chains) or None
+    return Row(query.id, query.header, query.length, status, chains=chains, bait=bait, candidate=candidate)
+
+
+def _interface_scores(files: dict[str, bytes], query: Query) -> dict[str, Any]:
+    """A complex's columns. A bundle from release 0.1 has no table of interfaces, so `files` gains one here."""
+    if interfaces.TABLE not in files:
+        rows: list[interfaces.Interface] = []
+        for name in files:
+            if (ranked := _RANKED.search(name)) and ranked[3] == "json":
+                scores = json.loads(files[name])
+                pdb = files[f"models/{{id}}/{{id}}_unrelaxed_rank_{ranked[1]}_{ranked[2]}.pdb"].decode()
+                found = interfaces.directions(pdb, scores["pae"])
+                rows += interfaces.interfaces(
+                    int(ranked[1]), ranked[2], 0.8 * scores["iptm"] + 0.2 * scores["ptm"], found
+                )
+        files[interfaces.TABLE] = interfaces.table_text(rows).encode()
+    return interfaces.columns(
+        files[interfaces.TABLE].decode(), CHAIN_NAMES[: query.pair.bait_chains if query.pair else 0]
+    )

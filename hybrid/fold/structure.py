@@ -1,14 +1,14 @@
-"""A predicted structure, and its PDB and mmCIF files."""
+"""A predicted structure, and its PDB file."""
 
 import math
 from dataclasses import dataclass
-from string import ascii_lowercase, ascii_uppercase, digits
 
 import gemmi
 import numpy as np
 from numpy.typing import NDArray
 
-CHAIN_NAMES = ascii_uppercase + ascii_lowercase + digits
+from hybrid.fold.inputs.query import CHAIN_NAMES
+
 # A PDB coordinate has eight columns.
 _LARGEST_COORDINATE = 999
 
@@ -54,17 +54,10 @@ class Structure:
         return residue
 
 
-def mmcif(pdb: str, name: str, chains: tuple[str, ...]) -> str:
+def renumbered(pdb: str, starts: tuple[int, ...]) -> str:
+    """Each chain counted from its own start, where it was counted from 1."""
     structure = gemmi.read_pdb_string(pdb)
-    structure.name = name
-    structure.entities.clear()
-    entities = {sequence: gemmi.Entity(str(number)) for number, sequence in enumerate(dict.fromkeys(chains), start=1)}
-    for chain, sequence in zip(structure[0], chains, strict=True):
-        entities[sequence].subchains += [chain.name]
+    for chain, start in zip(structure[0], starts, strict=True):
         for residue in chain:
-            residue.subchain, residue.label_seq = chain.name, residue.seqid.num
-    for sequence, entity in entities.items():
-        entity.entity_type, entity.polymer_type = gemmi.EntityType.Polymer, gemmi.PolymerType.PeptideL
-        entity.full_sequence = gemmi.expand_one_letter_sequence(sequence, gemmi.ResidueKind.AA)
-        structure.entities.append(entity)
-    return structure.make_mmcif_document().as_string()
+            residue.seqid = gemmi.SeqId(start - 1 + (residue.seqid.num or 0), " ")
+    return structure.make_pdb_string()

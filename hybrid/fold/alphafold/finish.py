@@ -34,7 +34,7 @@ class Finish:
         results = []
         for joined in batch:
             slot, msa, order = joined.whole.slot, joined.whole.msa, joined.whole.order
-            ranked = outputs.rank(itertools.chain(map(Prediction.unpack, order.made), *joined.parts))
+            ranked = outputs.rank(itertools.chain(map(Prediction.unpack, order.made), *joined.parts), self.config.rank)
             files = outputs.files(ranked, msa, order.settings.family, self.config.plots)
             best = ranked[0]
             summary = Summary(

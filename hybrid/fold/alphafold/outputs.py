@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from alphafold.common.residue_constants import atom_types
 
+from hybrid.fold import interfaces
 from hybrid.fold.alphafold.prediction import Prediction
+from hybrid.fold.alphafold.settings import Rank
 from hybrid.fold.msa import Msa
 from hybrid.fold.structure import Structure
 
 REMARKS = ("PREDICTED WITH ALPHAFOLD2, BY HYBRID.", "THE B-FACTOR COLUMN HOLDS PLDDT, FROM 0 TO 100.")
 
 
-def rank(predictions: Iterable[Prediction]) -> list[Prediction]:
-    return sorted(predictions, key=lambda prediction: (-prediction.ranking(), prediction.seed, prediction.model))
+def rank(predictions: Iterable[Prediction], by: Rank) -> list[Prediction]:
+    return sorted(predictions, key=lambda prediction: (-prediction.ranking(by), prediction.seed, prediction.model))
 
 
 def tag(prediction: Prediction, family: str) -> str:
@@ -32,14 +35,21 @@ def structure(prediction: Prediction, chains: tuple[str, ...]) -> Structure:
 def files(ranked: list[Prediction], msa: Msa, family: str, plots: bool) -> dict[str, bytes | str]:
     """For `store.bundle`."""
     made: dict[str, bytes | str] = {}
+    table: list[interfaces.Interface] = []
     for place, prediction in enumerate(ranked, start=1):
         name = f"rank_{place:03d}_{tag(prediction, family)}"
         pdb, scores = structure(prediction, msa.chains).pdb(), _scores(prediction)
+        if len(msa.chains) > 1:
+            found = interfaces.directions(pdb, scores["pae"])
+            scores |= interfaces.json_keys(found)
+            table += interfaces.interfaces(place, tag(prediction, family), prediction.ranking("multimer") / 100, found)
         made |= {model_file(f"unrelaxed_{name}.pdb"): pdb, model_file(f"scores_{name}.json"): _json(scores)}
         if place == 1:
             made["structures/{id}.pdb"] = pdb
             errors = {"predicted_aligned_error": scores["pae"], "max_predicted_aligned_error": scores["max_pae"]}
             made[model_file("predicted_aligned_error_v1.json")] = _json(errors)
+    if table:
+        made[interfaces.TABLE] = interfaces.table_text(table)
     if plots:
         from hybrid.fold.alphafold.plots import draw
 
@@ -47,7 +57,7 @@ def files(ranked: list[Prediction], msa: Msa, family: str, plots: bool) -> dict[
     return made
 
 
-def _scores(prediction: Prediction) -> dict[str, object]:
+def _scores(prediction: Prediction) -> dict[str, Any]:
     scores = {
         "plddt": np.round(prediction.plddt.astype(float), 2).tolist(),
         "max_pae": float(prediction.pae.max()),

@@ -16,8 +16,8 @@ from hybrid.fold.inputs.files import NoQueriesError, stem, suffix
 from hybrid.fold.inputs.ids import distinct_ids, safe_id
 from hybrid.fold.inputs.jobs import job_records
 from hybrid.fold.inputs.query import MAX_QUERIES, Query
-from hybrid.fold.inputs.screens import Library, pair_up
 from hybrid.fold.inputs.records import MOST_CHARACTERS, Record, visible
+from hybrid.fold.inputs.screens import Library, pair_up
 from hybrid.fold.inputs.tables import HEADER_LINES, NO_HEADER, find_layout, table_records, workbook_records
 from hybrid.textio import read_blocks, read_lines
 
@@ -163,5 +163,3 @@ def _query(record: Record, limits: Limits, warnings: list[str]) -> Query:
 def _renamed(queries: list[Query]) -> list[Query]:
     ids = distinct_ids([query.id for query in queries])
     return [query if name == query.id else replace(query, id=name) for query, name in zip(queries, ids, strict=True)]
-
-

@@ -29,7 +29,7 @@ class _EntryError(Exception):
 
 
 def pair_up(baits: list[Query], candidates: list[Query], limits: Limits) -> list[Query]:
-    """Each bait with each candidate, but not also the other way round. A bad record fails once, not for each partner."""
+    """Each bait with each candidate, but not also the other way round. A bad record fails once, not with each."""
     if len(baits) * len(candidates) > MAX_QUERIES:
         raise UsageError(f"--pairs: {len(baits):,} × {len(candidates):,} is over the limit of {MAX_QUERIES:,} queries")
     baits, candidates = ([_by_chain(query) for query in side] for side in (baits, candidates))
@@ -55,9 +55,13 @@ def _by_chain(query: Query) -> Query:
     if query.error or not query.a3m:
         return query
     if len(set(query.chains)) > 1:
-        return replace(query, error=f"{query.a3m} aligns several chains; for --pairs, give each chain an A3M of its own")
+        return replace(
+            query, error=f"{query.a3m} aligns several chains; for --pairs, give each chain an A3M of its own"
+        )
     chain = query.chains[0]
-    return replace(query, a3m=None, part=0, chain_a3ms=(ChainA3m(chain, query.a3m, query.part, chain, (0, len(chain))),))
+    return replace(
+        query, a3m=None, part=0, chain_a3ms=(ChainA3m(chain, query.a3m, query.part, chain, (0, len(chain))),)
+    )
 
 
 def _joined(parts: list[Query], in_id: str, in_header: str) -> Query:
