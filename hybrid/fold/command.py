@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hybrid.fold.api import run as fold
+from hybrid.fold.colabfold_flags import refuse_colabfolds
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.report import section
 from hybrid.fold.results import Row
@@ -17,8 +18,9 @@ def run(config: FoldConfig) -> int:
     return 1 if result.failures else 0
 
 
-def _spell_out_pairs(argv: list[str]) -> list[str]:
+def _rewrite_flags(argv: list[str]) -> list[str]:
     """Rewrite `--pairs A B` as `--pairs A --pairs B`, since the parser takes one path for each use of a flag."""
+    refuse_colabfolds(argv)
     if argv.count("--pairs") != 1:
         return argv
     second = argv.index("--pairs") + 2
@@ -31,7 +33,8 @@ def _describe(row: Row, folder: Path) -> str:
     figures = [f"{row.length:4} residues", f"{row.homologs:5} homologs"]
     if row.confidence is not None:
         figures.append(f"{'draft confidence' if row.ptm is None else 'pLDDT'} {row.confidence:4.1f}")
-    figures += [f"{name} {value:.2f}" for name, value in (("pTM", row.ptm), ("ipTM", row.iptm)) if value is not None]
+    scores = {"pTM": row.ptm, "ipTM": row.iptm, "ipSAE": row.ipsae}
+    figures += [f"{name} {value:.2f}" for name, value in scores.items() if value is not None]
     return "  ".join([*figures, str(folder / (row.structure or f"alignments/{row.id}.a3m"))])
 
 
@@ -40,7 +43,7 @@ COMMAND = Command(
     run=run,
     description="Search databases for each protein's homologs, and fold it with AlphaFold2 or the draft model.",
     section=section,
-    rewrite_flags=_spell_out_pairs,
+    rewrite_flags=_rewrite_flags,
     paths=["esm"],
     on_cluster=["alignment_cache"],
 )

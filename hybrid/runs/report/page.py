@@ -8,7 +8,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class Subject:
     history: History
     deadline: float = math.inf
     """By `time.monotonic`. It is near when the user is waiting for the run to stop."""
+    scripts: list[str] = field(default_factory=list)
+    """JavaScript that the section adds to the page. No other script may run, so keep users' text out of these."""
 
     @property
     def is_late(self) -> bool:
@@ -61,10 +63,7 @@ Section = Callable[[Subject], str]
 
 def page(pipeline: str, status: str, subject: Subject, section: Section | None, runs: Sequence[PastRun]) -> str:
     """`subject` has the history of the run that is drawn, which is the last of `runs` to have done any work."""
-    history, script = subject.history, asset("table.js")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # Should any text ever get through as markup, the browser would still neither run nor fetch anything for it.
-    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    history = subject.history
     problems = _problems(history)
     parts = [
         _heading(pipeline, status, subject, runs),
@@ -75,6 +74,11 @@ def page(pipeline: str, status: str, subject: Subject, section: Section | None, 
         _part("Runs in this folder", _runs(runs, status)),
         _settings(subject.folder),
     ]
+    scripts = [asset("table.js"), *map(Html, subject.scripts)]
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    # Should any text ever get through as markup, the browser would still neither run nor fetch anything for it.
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
     head = join(
         [
             Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
@@ -83,7 +87,7 @@ def page(pipeline: str, status: str, subject: Subject, section: Section | None, 
             tag("style", asset("page.css"), asset("parts.css")),
         ]
     )
-    body = tag("body", tag("main.hybrid", parts), tag("script", script))
+    body = tag("body", tag("main.hybrid", parts), [tag("script", script) for script in scripts])
     return "<!doctype html>\n" + tag("html", tag("head", head), body, lang="en") + "\n"
 
 
