@@ -1,9 +1,11 @@
+import gzip
 import json
 import os
 import pickle
 import resource
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,14 +18,16 @@ from matplotlib.image import imread
 import hybrid.fold
 from hybrid.cli.main import main
 from hybrid.errors import UsageError
-from hybrid.fold import FoldConfig
+from hybrid.fold import FoldConfig, interfaces
 from hybrid.fold.alphafold import finish, stages
 from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.plan import Plan
+from hybrid.fold.alphafold.prediction import Prediction
 from hybrid.fold.alphafold.settings import MONOMER
-from hybrid.fold.inputs.query import Query
+from hybrid.fold.inputs.query import Pair, Query
 from hybrid.fold.msa import Alignment, Msa
+from hybrid.fold.results import _interface_scores
 from hybrid.pipelines import Context
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
@@ -73,10 +77,14 @@ def test_a_mixed_batch_gets_colabfolds_files(fold):
     folder, tag = result.folder / "models/trimer", "rank_001_alphafold2_multimer_v3_model_3_seed_000"
     plots = {f"trimer_{name}.png" for name in ("plddt", "pae", "coverage")}
     errors = "trimer_predicted_aligned_error_v1.json"
-    assert names_in(folder) == {f"trimer_unrelaxed_{tag}.pdb", f"trimer_scores_{tag}.json", errors, *plots}
+    ranked = {f"trimer_unrelaxed_{tag}.pdb", f"trimer_scores_{tag}.json"}
+    assert names_in(folder) == {*ranked, errors, "trimer_interfaces.csv", *plots}
     assert all(imread(folder / name).std() > 0.05 for name in plots)
     scores = json.loads((folder / f"trimer_scores_{tag}.json").read_text())
-    assert (set(scores), np.shape(scores["pae"])) == ({"plddt", "pae", "max_pae", "ptm", "iptm"}, (24, 24))
+    assert (set(scores), np.shape(scores["pae"])) == (
+        {"plddt", "pae", "max_pae", "ptm", "iptm", "ipsae", "pdockq", "pdockq2"},
+        (24, 24),
+    )
     assert json.loads((folder / errors).read_text())["predicted_aligned_error"] == scores["pae"]
     model = gemmi.read_structure(str(result.folder / "structures/trimer.pdb"))[0]
     assert [residue[0].b_iso for chain in model for residue in chain] == pytest.approx(scores["plddt"], abs=0.011)
@@ -99,11 +107,51 @@ def test_more_models_and_seeds_add_to_the_earlier_ones_and_are_ranked(fold, monk
     best = folder / f"cage_unrelaxed_rank_001_{result.table[0].model}.pdb"
     assert best.read_text() == (result.folder / "structures/cage.pdb").read_text()
 
+    result, jobs = fold({"cage": CAGE}, models="1,3", seeds=2, rank="ptm", keep_models=2)
+    kept = [json.loads(path.read_text())["ptm"] for path in sorted(folder.glob("*_scores_*"))]
+    assert (jobs, len(kept), len(list(folder.glob("*.pdb")))) == (0, 2, 2)
+    stored = [Prediction.unpack(gzip.decompress(path.read_bytes())) for path in result.folder.glob("store/*.npz.gz")]
+    best = max(stored, key=lambda prediction: prediction.ptm)
+    assert result.table[0].model.endswith(f"model_{best.model}_seed_{best.seed:03}")
+
     assert fold({"cage": CAGE}, models=1)[1] == 0
     assert [path.name for path in folder.glob("*.pdb")] == [
         "cage_unrelaxed_rank_001_alphafold2_ptm_model_1_seed_000.pdb"
     ]
     assert (folder / "cage_notes.txt").exists()
+
+
+def test_a_screen_gives_every_seed_only_to_its_shortlist_and_keeps_a_ranges_numbers(fold, tmp_path, monkeypatch):
+    made, predict = [], Network.predict
+    monkeypatch.setattr(Network, "predict", lambda *given: made.append(given[1][0].features.seed) or predict(*given))
+    (tmp_path / "library.fasta").write_text(f">cage\n{CAGE}\n>pin\n{HAIRPIN}\n>helix\n{HELIX}AKA\n")
+    (tmp_path / "baits.txt").write_text("cage:7-13:2\n")
+    (tmp_path / "candidates.txt").write_text("pin\nhelix\ncage:1-10\n")
+    screen = {"pairs": [tmp_path / "baits.txt", tmp_path / "candidates.txt"], "library": tmp_path / "library.fasta"}
+    screen |= {"db": (), "single_sequence": True, "mmcif": True}
+    first = fold({"alone": HELIX}, **screen)[0].table[1:]
+    assert (made, [row.models for row in first]) == ([0] * 4, [1] * 3)
+    best = max(first, key=lambda row: (row.ipsae, row.ranking_score, row.id))
+    for _ in range(2):
+        result, _ = fold({"alone": HELIX}, seeds=2, shortlist=1, **screen)
+        assert made == [0, 0, 0, 0, 1, 1]
+        assert {row.id: row.models for row in result.table[1:]} == {row.id: 1 + (row is best) for row in first}
+    assert "stale" not in json.loads((result.folder / "summary.json").read_text())
+    assert (best.bait, best.chains, best.interface[-1]) == ("cage_7-13_x2", 3, "C")
+    for path in (*result.folder.glob(f"structures/{best.id}.*"), *result.folder.glob(f"models/{best.id}/*.pdb")):
+        assert [chain[0].seqid.num for chain in gemmi.read_structure(str(path))[0]] == [7, 7, 1]
+
+    # As the release stored it: with no table of interfaces.
+    for path in result.folder.glob("store/*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            files = {name: archive.read(name) for name in archive.namelist() if name != interfaces.TABLE}
+        query = next(row for row in result.table if row.id == best.id)
+        if sum("_scores_" in name for name in files) == 2 and b"iptm" in b"".join(files.values()):
+            scores = _interface_scores(files, Query("", "", ("A",) * 3, pair=Pair("", "", 2)))
+            assert scores == pytest.approx({name: getattr(query, name) for name in scores}, abs=0.006)
+            break
+    else:
+        pytest.fail("no bundle has two models")
 
 
 def test_resume_redoes_a_query_whose_sequence_or_settings_changed(fold):

@@ -1,5 +1,6 @@
 """Each pipeline's report, in a real browser."""
 
+import math
 import random
 import shutil
 from dataclasses import asdict, fields
@@ -53,6 +54,12 @@ def random_structure():
     return "".join(atom.format(n, *(rng.uniform(0, 99) for _ in range(4))) for n in range(400))
 
 
+def helix(residues):
+    atom = "ATOM  {0:5}  CA  ALA A{0:4}    {1:8.3f}{2:8.3f}{3:8.3f}  1.00{4:6.2f}\n"
+    turns = ((n, 2.3 * math.cos(1.745 * n), 2.3 * math.sin(1.745 * n), 1.5 * n, 45 + n) for n in range(residues))
+    return "".join(atom.format(*turn) for turn in turns)
+
+
 def column(page, heading):
     position = page.locator(".sortable th").all_inner_texts().index(heading) + 1
     return page.locator(f".sortable td:nth-child({position})").all_inner_texts()
@@ -102,8 +109,41 @@ def test_twenty_thousand_proteins_fit_in_ten_megabytes_and_can_be_sorted_and_fil
     page.click("th button:text-is('Length')")
     page.click("[aria-label='Next page']")
     assert column(page, "Length")[0] == "55"
-    page.fill("input", "q12345_")
+    page.fill(".controls input", "q12345_")
     assert column(page, "Query") == ["sp_Q12345_PROT_HUMAN"]
+
+
+def test_a_screen_leads_with_its_ranking_and_map_and_shows_any_structure_in_3d(fold_folder, visit):
+    scores = {("a", "a"): 0.1, ("a", HOSTILE): 0.8, (HOSTILE, HOSTILE): 0.0, ("a", "c"): None}
+    rows = [
+        Row(f"q{n}", "", 9, "ok", 90 - n, 0.5, structure=f"q{n}.pdb", bait=bait, candidate=candidate, ipsae=ipsae)
+        if ipsae is not None
+        else Row(f"q{n}", "", 9, "failed", bait=bait, candidate=candidate, error="too long")
+        for n, ((bait, candidate), ipsae) in enumerate(scores.items())
+    ]
+    (fold_folder / "results.csv").write_text(csv_text([one.name for one in fields(Row)], map(asdict, rows)))
+    for n in range(4):
+        (fold_folder / f"q{n}.pdb").write_text(helix(20 + 10 * n))
+    assert main(["report", str(fold_folder)]) == 0
+    page = visit(fold_folder)
+    assert column(page, "Query") == ["q1", "q0", "q2", "q3"]
+    tops = [page.locator(part).bounding_box()["y"] for part in (".sortable", ".map", ".viewer")]
+    assert tops == sorted(tops)
+    titles = page.locator(".map tbody td").evaluate_all("cells => cells.map(cell => cell.title)")
+    assert titles == ["q1: ipSAE 0.80", "q0: ipSAE 0.10", "q3: failed", "q2: ipSAE 0.00", "q1: ipSAE 0.80", ""]
+
+    def shown(residues):
+        page.wait_for_function(f"() => py2dmol_viewers.fold.renderer.coords.length === {residues}")
+        return page.locator("#canvas").screenshot()
+
+    pictures = [shown(30)]
+    page.click(".map [data-view=q2]")
+    pictures.append(shown(40))
+    page.click(".sortable [data-view=q0]")
+    pictures.append(shown(20))
+    page.set_input_files("[type=file]", fold_folder / "q3.pdb")
+    pictures.append(shown(50))
+    assert len(set(pictures)) == 4
 
 
 def test_a_killed_fold_run_shows_the_structures_that_it_had_written(fold_folder, visit):

@@ -92,7 +92,7 @@ class Library:
 
     def read_list(self, path: Path) -> list[Query]:
         """A query for each line, such as `P78344:2:10-200`. `+` joins several proteins into one bait or candidate."""
-        queries = []
+        queries: list[Query] = []
         for number, line in enumerate(read_lines(path, MOST_CHARACTERS), start=1):
             files.require_text(path, line)
             # Spaces and tabs set fields apart too, as in columns that are pasted from a spreadsheet.
