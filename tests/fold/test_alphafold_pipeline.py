@@ -128,12 +128,12 @@ def test_a_screen_gives_every_seed_only_to_its_shortlist_and_keeps_a_ranges_numb
     (tmp_path / "baits.txt").write_text("cage:7-13:2\n")
     (tmp_path / "candidates.txt").write_text("pin\nhelix\ncage:1-10\n")
     screen = {"pairs": [tmp_path / "baits.txt", tmp_path / "candidates.txt"], "library": tmp_path / "library.fasta"}
-    screen |= {"db": (), "single_sequence": True, "mmcif": True}
-    first = fold({"alone": HELIX}, **screen)[0].table[1:]
+    screen |= {"mmcif": True}
+    first = fold({"alone": CAGE}, **screen)[0].table[1:]
     assert (made, [row.models for row in first]) == ([0] * 4, [1] * 3)
     best = max(first, key=lambda row: (row.ipsae, row.ranking_score, row.id))
     for _ in range(2):
-        result, _ = fold({"alone": HELIX}, seeds=2, shortlist=1, **screen)
+        result, _ = fold({"alone": CAGE}, seeds=2, shortlist=1, **screen)
         assert made == [0, 0, 0, 0, 1, 1]
         assert {row.id: row.models for row in result.table[1:]} == {row.id: 1 + (row is best) for row in first}
     assert "stale" not in json.loads((result.folder / "summary.json").read_text())

@@ -27,7 +27,7 @@ def predicted(seed, far=()):
     """Chains that touch, unless `far`, with errors that grow with distance and differ by direction."""
     rng = np.random.default_rng(seed)
     centres = np.vstack(
-        [rng.normal(0, 6, (len(chain), 3)) + [12 * n + 200 * (n in far), 0, 0] for n, chain in enumerate(CHAINS)]
+        [rng.normal([12 * n + 200 * (n in far), 0, 0], 6, (len(chain), 3)) for n, chain in enumerate(CHAINS)]
     )
     mask = STANDARD_ATOM_MASK[[restype_order[letter] for letter in "".join(CHAINS)]]
     positions = np.where(mask[..., None], centres[:, None] + rng.normal(0, 1, (len(centres), 37, 3)), np.nan)
