@@ -4,7 +4,13 @@
   const box = document.querySelector(".viewer");
   const choice = box.querySelector("select");
   window.py2dmol_configs = {
-    fold: { viewer_id: "fold", display: { size: [640, 440], controls: true }, color: { mode: "deepmind" } },
+    fold: {
+      viewer_id: "fold",
+      display: { size: [640, 440], controls: true },
+      color: { mode: "deepmind" },
+      // It would join a chain's ends wherever they lie close.
+      rendering: { detect_cyclic: false },
+    },
   };
   initializePy2DmolViewer(box, "fold");
   const { renderer } = window.py2dmol_viewers.fold;
