@@ -7,18 +7,23 @@ from typing import Literal
 
 from hybrid.cli.flags import parse
 from hybrid.console import say
+from hybrid.errors import UsageError
 from hybrid.fold.download import RESOURCES, download
+from hybrid.fold.download_colabfold import download_colabfold
 from hybrid.runs.config import Positional
 
 
 @dataclass(frozen=True, kw_only=True)
 class DownloadConfig:
-    name: Positional[Literal["alphafold2", "uniref90", "swissprot"]]
-    """alphafold2 (DeepMind's parameters, 5.3 GB), uniref90 (a database of tens of GB) or swissprot (a small one)."""
+    name: Positional[Literal["alphafold2", "colabfold", "uniref90", "swissprot"]]
+    """alphafold2 (DeepMind's parameters, 5.3 GB), or a database: colabfold (about 900 GB while it is set up), uniref90
+    (tens of GB) or swissprot (small)."""
     to: Path = Path("downloads")
     """The folder to put it in."""
     url: str | None = None
-    """A mirror's address for the same file."""
+    """A mirror's address for the same file; for colabfold, that of the folder that holds its files."""
+    gpu: bool = False
+    """colabfold: lay the databases out for a search on GPUs. It needs MMseqs2 release 16 or later."""
     quiet: bool = False
     """Print no progress."""
 
@@ -26,7 +31,12 @@ class DownloadConfig:
 def main(argv: list[str]) -> int:
     description = "Fetch AlphaFold2's parameters or a database, and print its path. The same command resumes."
     config = parse(DownloadConfig, argv, prog="hybrid download", description=description)
-    path = download(config.name, config.to, config.url, config.quiet)
-    say(f"use it with: hybrid run fold INPUT {RESOURCES[config.name].flag} {shlex.quote(str(path))}", config.quiet)
+    if config.name == "colabfold":
+        flag, path = "--db", download_colabfold(config.to, config.url, config.gpu, config.quiet)
+    elif config.gpu:
+        raise UsageError(f"--gpu is for colabfold alone; leave it out for {config.name}")
+    else:
+        flag, path = RESOURCES[config.name].flag, download(config.name, config.to, config.url, config.quiet)
+    say(f"use it with: hybrid run fold INPUT {flag} {shlex.quote(str(path))}", config.quiet)
     print(path)
     return 0

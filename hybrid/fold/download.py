@@ -58,47 +58,81 @@ RESOURCES = {
 }
 
 
-class _DamagedError(Exception):
+class DamagedError(Exception):
     """The downloaded bytes are wrong, so they are deleted and not resumed."""
 
 
 def download(name: str, folder: Path, url: str | None = None, quiet: bool = False) -> Path:
     """The path to give to `hybrid run fold`. Nothing appears there until it is whole and checked."""
     resource = RESOURCES[name]
-    url = url or resource.url
-    if not re.match(r"https?://[^\s/]+\S*$", url):
-        raise UsageError(f"--url {url}: give an address that starts with http:// or https://")
+    url = checked_url(url or resource.url)
     is_archive = resource.flag == "--weights"
     target, partial = folder / (name if is_archive else resource.file_name), folder / f"{resource.file_name}.part"
     say(resource.licence)
-    try:
+    with writing_to(folder):
         if all((target / parameter).is_file() for parameter in _PARAMETERS) if is_archive else target.is_file():
             say(f"{target} is already there; delete it to download it again", quiet)
             return target
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(partial), partial.open("a+b") as file:
-            try:
-                _fetch(url, file, _origin_file(partial), copies=2 if is_archive else 1, quiet=quiet)
-            finally:
-                if not file.seek(0, os.SEEK_END):
-                    _discard(partial)
+        with locked(partial), fetched(url, partial, copies=2 if is_archive else 1, quiet=quiet):
             say(f"{'unpacking' if is_archive else 'checking'} {resource.file_name}", quiet)
             if is_archive:
                 _unpack(partial, target)
             else:
-                _check_database(partial)
+                check_database(partial)
                 partial.replace(target)
-            _discard(partial)
-    except _DamagedError as error:
-        _discard(partial)
-        raise HybridError(f"{url} gave a damaged or wrong file ({error}), which is deleted; try again") from error
-    except OSError as error:
-        raise HybridError(f"cannot write {error.filename or folder}: {error.strerror}; choose another --to") from error
     return target
 
 
+def checked_url(url: str) -> str:
+    if not re.match(r"https?://[^\s/]+\S*$", url):
+        raise UsageError(f"--url {url}: give an address that starts with http:// or https://")
+    return url
+
+
 @contextlib.contextmanager
-def _locked(partial: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HybridError(f"cannot write {error.filename or folder}: {error.strerror}; choose another --to") from error
+
+
+@contextlib.contextmanager
+def fetched(url: str, partial: Path, copies: int, quiet: bool) -> Iterator[None]:
+    """`partial` is whole within the block. It is deleted when the block ends well, or raises a DamagedError."""
+    try:
+        with partial.open("a+b") as file:
+            try:
+                _fetch(url, file, _origin_file(partial), copies, quiet)
+            finally:
+                if not file.seek(0, os.SEEK_END):
+                    _discard(partial)
+        yield
+    except DamagedError as error:
+        _discard(partial)
+        raise HybridError(f"{url} gave a damaged or wrong file ({error}), which is deleted; try again") from error
+    _discard(partial)
+
+
+def open_url(url: str, headers: dict[str, str]) -> http.client.HTTPResponse:
+    try:
+        request = urllib.request.Request(url, headers=headers)
+        response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        cause = error.reason if type(error) is urllib.error.URLError else error
+        raise HybridError(f"cannot download {url}: {cause}") from error
+    return response
+
+
+def require_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        sizes = f"{needed / 1e9:,.1f} GB more, and has {free / 1e9:,.1f} GB"
+        raise HybridError(f"{folder} needs {sizes}; make room, or choose another --to")
+
+
+@contextlib.contextmanager
+def locked(partial: Path) -> Iterator[None]:
     path = partial.with_name(f"{partial.name}.lock")
     try:
         lock = lock_file(path)
@@ -134,20 +168,14 @@ def _fetch(url: str, file: BinaryIO, origin: Path, copies: int, quiet: bool) -> 
     # The last byte is asked for again, so that the range exists even if the file is whole.
     start = done - 1 if validator and done else 0
     headers = {"Range": f"bytes={start}-", "If-Range": validator or ""} if start else {}
-    try:
-        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = error.reason if type(error) is urllib.error.URLError else error
-        raise HybridError(f"cannot download {url}: {cause}") from error
-    with response:
+    with open_url(url, headers) as response:
         if response.status != 206:
             start = 0
         elif not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-            raise _DamagedError("not the range that was asked for")
+            raise DamagedError("not the range that was asked for")
         total = None if response.length is None else start + response.length
-        if total and (needed := copies * total - done) > (free := shutil.disk_usage(origin.parent).free):
-            sizes = f"{needed / 1e9:,.1f} GB more, and has {free / 1e9:,.1f} GB"
-            raise HybridError(f"{origin.parent} needs {sizes}; make room, or choose another --to")
+        if total:
+            require_room(origin.parent, copies * total - done)
         file.truncate(start)
         tag = response.headers.get("ETag", "")
         validator = tag if tag.startswith('"') else response.headers.get("Last-Modified")
@@ -175,7 +203,7 @@ def _copy(response: http.client.HTTPResponse, file: BinaryIO, start: int, total:
     if total and done < total:
         raise HybridError(f"the download broke off at {_progress(done, total)}; {_AGAIN}")
     if not done:
-        raise _DamagedError("it is empty")
+        raise DamagedError("it is empty")
     say(_progress(done, total), quiet)
 
 
@@ -183,16 +211,16 @@ def _progress(done: int, total: int | None) -> str:
     return f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB ({done / total:.0%})" if total else f"{done / 1e6:,.1f} MB"
 
 
-def _check_database(path: Path) -> None:
+def check_database(path: Path) -> None:
     """Reading to the end tests gzip's checksum. The file stays compressed, which the search can read."""
     try:
         with gzip.open(path) as file:
             if file.read(1) != b">":
-                raise _DamagedError("not FASTA")
+                raise DamagedError("not FASTA")
             while file.read(_BLOCK):
                 pass
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise _DamagedError(error) from error
+        raise DamagedError(error) from error
 
 
 def _unpack(path: Path, target: Path) -> None:
@@ -201,7 +229,7 @@ def _unpack(path: Path, target: Path) -> None:
         with tarfile.open(path, "r:") as archive:
             members = {Path(member.name).name: member for member in archive if member.isreg() and not member.issparse()}
             if missing := [name for name in _PARAMETERS if name not in members]:
-                raise _DamagedError(f"no {missing[0]}")
+                raise DamagedError(f"no {missing[0]}")
             target.mkdir(exist_ok=True)
             for name in filter(members.__contains__, ["LICENSE", *_PARAMETERS]):
                 source, partial = archive.extractfile(members[name]), target / f"{name}.part"
@@ -217,7 +245,7 @@ def _unpack(path: Path, target: Path) -> None:
                 finally:
                     partial.unlink(missing_ok=True)
     except tarfile.TarError as error:
-        raise _DamagedError(str(error).splitlines()[0]) from error
+        raise DamagedError(str(error).splitlines()[0]) from error
 
 
 def _check_parameters(path: Path, name: str) -> None:
@@ -225,6 +253,6 @@ def _check_parameters(path: Path, name: str) -> None:
         parameters_id(path, _PARAMETERS[name])
         with zipfile.ZipFile(path) as arrays:
             if arrays.testzip():
-                raise _DamagedError(f"a wrong checksum in {name}")
+                raise DamagedError(f"a wrong checksum in {name}")
     except (UsageError, zlib.error) as error:
-        raise _DamagedError(f"{name} is not that model's parameters") from error
+        raise DamagedError(f"{name} is not that model's parameters") from error

@@ -17,7 +17,7 @@ def protein(seed, length):
 # Three families, each with homologs in these species, and a protein that has none.
 A, B, C, ORPHAN = protein(1, 60), protein(2, 48), protein(3, 54), protein(4, 40)
 SPECIES = {A: range(1000, 1012), B: range(1006, 1018), C: [*range(1000, 1003), *range(1009, 1015)]}
-# A has more chains in the PDB than a search returns. The last entry is obsolete.
+# A has more chains in the PDB than a search returns. The entry 2b02 is obsolete.
 PDB_CHAINS = {A: [f"1a{n:02}_A" for n in range(22)], B: ["2b01_A", "2b01_BB", "2b02_C"]}
 
 
@@ -38,7 +38,9 @@ def write_tables(folder, name, species, seed, size=3):
     decoys = {protein(f"{seed} {n}", 80): [999] for n in range(20)}
     for family, (ancestor, owners) in enumerate((species | decoys).items()):
         for start in range(0, len(owners), size):
-            first, centre, cut = len(taxa), mutant(ancestor, 0.25, rng), rng.randrange(15, 25)
+            # Beyond its first few clusters, a family has remote ones, which a search may or may not find.
+            rate = 0.25 if start < 5 * size else rng.uniform(0.05, 0.8)
+            first, centre, cut = len(taxa), mutant(ancestor, rate, rng), rng.randrange(15, 25)
             centre = [centre, f"{centre[:cut]}GS{centre[cut:]}", centre[:cut] + centre[cut + 2 :]][start // size % 3]
             tables[""].append((first, centre))
             for taxon in owners[start : start + size]:

@@ -156,6 +156,8 @@ def test_an_archive_over_a_limit_is_refused(server, monkeypatch, limit):
 
 
 def test_the_password_for_this_host_and_no_other_is_taken_from_netrc(server, tmp_path):
+    (tmp_path / "netrc").write_text("not a netrc file")
+    assert MsaServer(server.url).unpaired([A], False)[0].alignment.rows
     server.login = b"ada:secret"
     (tmp_path / "netrc").write_text("machine other login ada password secret\ndefault login ada password secret\n")
     with pytest.raises(ServerUnavailableError, match=r"machine 127\.0\.0\.1 login NAME password PASSWORD"):

@@ -3,11 +3,8 @@
 A profile search finds clusters by their representatives. Each is then expanded to its members, which are realigned.
 """
 
-import bisect
 import contextlib
-import mmap
 import os
-import struct
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +17,7 @@ from hybrid.fold.search.aligner import Homologs
 from hybrid.fold.search.colabfold_folder import ColabFoldDatabases, Database
 from hybrid.fold.search.colabfold_output import PairStrategy, best_pdb_chains, read_alignment
 from hybrid.fold.search.colabfold_program import has_gpu_search, run_mmseqs
+from hybrid.fold.search.colabfold_species import is_binary_mapping, open_mapping
 
 __all__ = ["ColabFoldDatabases", "ColabFoldSearch"]
 
@@ -35,9 +33,6 @@ _DIVERSITY = (
 )
 # ColabFold's name for a row of gaps.
 _ABSENT = "DUMMY"
-# A binary table of species starts with this and a byte of version. Each version has its layout of a key and a taxon.
-_MAPPING_MARK = bytes([19, 0, 23, 12])
-_MAPPING_LAYOUTS = {0: struct.Struct("<Ii"), 2: struct.Struct("<Qi")}
 
 
 class ColabFoldSearch:
@@ -84,7 +79,7 @@ class ColabFoldSearch:
         """The rows of `mmseqs pairaln`: each chain's best hit in each species, in the order of the species' taxa.
 
         That program needs a search of its own for each chain of each complex, so a screen would search its bait once
-        for each candidate. Before release 15 it also lacks greedy pairing. So the hits are matched here.
+        for each candidate. In release 14 it also lacks greedy pairing. So the hits are matched here.
         """
         if not complexes:
             return []
@@ -169,14 +164,13 @@ class _Batch:
         members = self._expand("queries", uniref, "uniref", "--expand-filter-clusters 0 --max-seq-id 0.95")
         options = "--alignment-mode 1 -e 0.001 --max-accept 1000000"
         self._step(uniref, f"align {profile} {members} uniref_members scored {options}")
-        with mapping.open("rb") as file:
-            if file.read(len(_MAPPING_MARK)) != _MAPPING_MARK:
-                run_mmseqs(self._folder, f"createbintaxmapping db/{mapping.name} mapping")
-                mapping = self._folder / "mapping"
-        with mapping.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as table:
+        if not is_binary_mapping(mapping):
+            run_mmseqs(self._folder, f"createbintaxmapping db/{mapping.name} mapping")
+            mapping = self._folder / "mapping"
+        with open_mapping(mapping) as taxon_of:
             # Hits come best first, so in reverse the best one of a species is the one that stays.
             hits = (reversed(entry.splitlines()) for entry in self._entries("scored"))
-            return [{_taxon(table, _key(hit)): hit for hit in own} for own in hits]
+            return [{taxon_of(_key(hit)): hit for hit in own} for own in hits]
 
     def rows_by_species(
         self, profile: str, uniref: Database, chains: Sequence[str], hits: list[dict[int, str]]
@@ -228,14 +222,3 @@ class _Batch:
 
 def _key(hit: str) -> int:
     return int(hit.partition("\t")[0])
-
-
-def _taxon(table: mmap.mmap, key: int) -> int:
-    """0 for a key that the table lacks, as in MMseqs2. The table is sorted, and has hundreds of millions of rows."""
-    start = len(_MAPPING_MARK) + 1
-    if not (layout := _MAPPING_LAYOUTS.get(table[start - 1])):
-        raise ValueError(f"its table of species has the unknown version {table[start - 1]}")
-    offsets = range(start, len(table) - layout.size + 1, layout.size)
-    place = bisect.bisect_left(offsets, key, key=lambda offset: layout.unpack_from(table, offset)[0])
-    found, taxon = layout.unpack_from(table, offsets[place]) if place < len(offsets) else (None, 0)
-    return taxon if found == key else 0

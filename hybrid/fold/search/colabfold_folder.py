@@ -14,7 +14,7 @@ from hybrid.pipelines import content_id
 _UNIREF, _ENVIRONMENTAL, _PDB = r"uniref30_\d+_db", r"colabfold_envdb_\d+_db", r"pdb(?:100|70)_\d+"
 # A cluster database has representatives, members, the headers of both, and the members' alignments.
 _CLUSTER_PARTS, _PLAIN_PARTS = ("", "_h", "_seq", "_seq_h", "_aln"), ("", "_h")
-_FINISH = "copy it again, or finish it with hybrid download colabfold or ColabFold's setup_databases.sh"
+_FINISH = "copy it again, finish ColabFold's setup_databases.sh, or get a new one with hybrid download colabfold"
 _SAMPLE_BYTES = 1 << 16
 # Flags in a .dbtype file.
 _PADDED, _COMPRESSED = 8 << 16, 1 << 31
@@ -85,9 +85,9 @@ class ColabFoldDatabases:
     def require(self, environmental: bool = False, pairing: bool = False, templates: bool = False) -> None:
         """Raises a UsageError that names what the folder lacks for these uses."""
         if environmental and not self.environmental:
-            raise UsageError(f"{self.folder} has no colabfold_envdb_202108_db; search UniRef alone, or {_FINISH}")
+            raise UsageError(f"{self.folder} has no colabfold_envdb_202108_db; search UniRef alone, {_FINISH}")
         if pairing and not self.species_identity:
-            raise UsageError(f"there is no {self.mapping} to pair by; use --pair-mode unpaired, or {_FINISH}")
+            raise UsageError(f"there is no {self.mapping} to pair by; use --pair-mode unpaired, {_FINISH}")
         if templates and not self.pdb:
             raise UsageError(f"--templates: {self.folder} has no pdb100_230517; {_FINISH}")
         if templates and not any((self.folder / "pdb" / "divided").glob("*/*.cif.gz")):

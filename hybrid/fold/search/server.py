@@ -226,7 +226,7 @@ class MsaServer:
             raise _TransientError(said) from error
         if error.code == 401:
             entry = f"machine {urllib.parse.urlsplit(self.url).hostname} login NAME password PASSWORD"
-            raise self._unavailable(f'wants a password, or another one: put "{entry}" in ~/.netrc')
+            raise self._unavailable(f'wants a password, or another one: put "{entry}" in ~/.netrc, with mode 600')
         if error.code < 400:
             place = console.shortened(error.headers.get("Location", ""), 200)
             raise self._unavailable(f"redirects to {place}; if you trust that server, give its address")
@@ -259,12 +259,9 @@ def server_address(url: str) -> str:
 def _authorization(url: str) -> dict[str, str]:
     try:
         entry = netrc.netrc(os.environ.get("NETRC")).hosts.get(urllib.parse.urlsplit(url).hostname or "")
-    except FileNotFoundError:
+    except (OSError, UnicodeError, netrc.NetrcParseError):
+        # The file may be there for other programs, and most servers want no password. One that does says so.
         return {}
-    except (OSError, netrc.NetrcParseError) as error:
-        # The parser's own message may quote the password.
-        cause = getattr(error, "strerror", "check its syntax, and that only you can read it")
-        raise ServerUnavailableError(f"cannot read {os.environ.get('NETRC', '~/.netrc')}: {cause}") from None
     return {"Authorization": "Basic " + base64.b64encode(f"{entry[0]}:{entry[2]}".encode()).decode()} if entry else {}
 
 
