@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-KINDS = ("alignments", "carried", "compiles", "jax", "jobs", "kernels", "numba")
+KINDS = ("alignments", "carried", "compiles", "databases", "jax", "jobs", "kernels", "numba")
 """Its folders. `HYBRID_CACHE` may name a folder that holds other things too."""
 
 

@@ -20,13 +20,14 @@ commands:
   plan RUN            predict a run on other hardware
   submit -- run ...   send a run to a Ray cluster, and bring back its outputs
   download NAME       fetch AlphaFold2's parameters or a sequence database
+  index FASTA         build an MMseqs2 database once, for fast searches
   clean [RUN...]      list stale outputs and old caches, and remove them with --yes
   bench               time the tuned kernels beside the plain ones, and check that they agree
   doctor              check the devices, libraries, models and programs
 
 Each command takes --help. hybrid --version prints the version.
 """
-_COMMANDS = ("run", "clean", "bench", "doctor", "report", "plan", "eval", "download", "submit")
+_COMMANDS = ("run", "clean", "bench", "doctor", "report", "plan", "eval", "download", "index", "submit")
 
 
 def main(argv: list[str] | None = None) -> int:

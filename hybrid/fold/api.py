@@ -100,6 +100,8 @@ def _fold(session: RunSession[FoldConfig], inputs: Inputs) -> FoldResult:
             fold(whole)
     finally:
         result = results.write_table(queries)
+    if not result.failures:
+        search.discard_progress(folder.path)
     return result
 
 
@@ -173,7 +175,7 @@ def _choose(config: FoldConfig, session: RunSession[FoldConfig], search: SearchP
     queries = [query for query, *_ in groups if not query.error]
     if config.search_only:
         if not config.searches and any(query.unaligned for query in queries):
-            raise UsageError("--search-only needs a database to search: give --db FASTA")
+            raise UsageError("--search-only needs a database to search: give --db or --msa-server")
         return _Method(config, groups, build(search, None))
     machine = session.machine
     on_gpu = bool(machine.gpus)

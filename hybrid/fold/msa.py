@@ -4,6 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from string import ascii_lowercase
+from typing import Literal
+
+PairMode = Literal["unpaired_paired", "paired", "unpaired"]
+PairStrategy = Literal["greedy", "complete"]
+"""A paired row needs homologs of two of the complex's chains, or of all."""
 
 ORDER_TAG = "chains="
 
@@ -44,6 +49,14 @@ class TemplateHit:
     """The author's name for it."""
     mmcif: bytes
     """The whole entry, gzipped."""
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Which rows a complex of distinct chains gets."""
+
+    mode: PairMode = "unpaired_paired"
+    strategy: PairStrategy = "greedy"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hybrid.console import shortened
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, error_plot, structure_picture
 from hybrid.fold.screen_map import screen_map
+from hybrid.fold.search.prebuilt import is_fasta
 from hybrid.fold.viewer import option, viewer
 from hybrid.runs.report import Html, Subject, facts, fragment, table, tag
 
@@ -50,7 +51,7 @@ def description(config: FoldConfig, total: int) -> dict[str, Any]:
         stage, model, cheaper = "contacts", "ESM-2", "" if config.esm == "8M" else "a smaller --esm"
     advice = {
         stage: cheaper and f"{cheaper}, at a cost in accuracy",
-        "search": "--search mmseqs2" if config.search == "pyhmmer" and total >= _MANY_QUERIES else "",
+        "search": "hybrid index on --db" if total >= _MANY_QUERIES and any(map(is_fasta, config.db)) else "",
         "finish": "--no-plots" if config.is_alphafold and config.plots else "",
         "relax": "leaving out --relax",
     }

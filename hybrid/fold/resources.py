@@ -35,7 +35,7 @@ class AlphaFoldResources:
         queue = Queue(bytes=max(GIB, 2 * plan.feature_bytes))
         # The alignment is also held as text, and a complex's is briefly held as 32-bit integers.
         self.featurize: dict[str, Any] = {"memory": GIB // 4 + 6 * plan.feature_bytes, "queue": queue}
-        self._reserved = search.memory + self.featurize["memory"]
+        self._reserved, self._search_gpus = search.memory + self.featurize["memory"], search.gpus
         self.predict: dict[str, Any] = {
             "cpus": self._threads,
             "replicas": self._replicas,
@@ -48,7 +48,11 @@ class AlphaFoldResources:
     def _replicas(self, machine: Machine) -> int:
         """One for each GPU. On CPUs, replicas scale better than threads, until the work or the memory runs out."""
         fitting = sum(max(node.memory - self._reserved, 0) // self.predict["memory"] for node in machine.nodes)
-        return int(max(1, min(self.plan.seed_runs, fitting, machine.gpus or machine.cpus)))
+        return int(
+            max(
+                1, min(self.plan.seed_runs, fitting, machine.gpus - self._search_gpus if machine.gpus else machine.cpus)
+            )
+        )
 
     def _threads(self, machine: Machine) -> int:
         return 1 if machine.gpus else max(1, machine.cpus // max(self._replicas(machine), len(machine.nodes)))

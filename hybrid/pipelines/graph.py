@@ -187,6 +187,8 @@ class Graph:
             if stage.name in readers:
                 name, reader = f"{stage.name}-cache", readers[stage.name]
                 options: dict[str, Any] = {"cpus": 0, "weight": None, "per_item": True, "optional": stage.optional}
+                # Its queue holds the producers back too, so it must be no smaller than the stage's own.
+                options["queue"] = Queue(items=stage.queue.items, bytes=stage.queue.bytes)
                 stages.append(StageSpec(name=name, stage=reader, after=(), reads_cache_of=stage.name, **options))
         return replace(self, stages=tuple(stages))
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from hybrid.console import listed, say
 from hybrid.errors import HybridError, UsageError
-from hybrid.fold.msa import Alignment, TemplateHit, distinct
+from hybrid.fold.msa import Alignment, PairStrategy, TemplateHit, distinct
 from hybrid.fold.search.aligner import Homologs
 from hybrid.fold.search.colabfold_folder import ColabFoldDatabases, Database
-from hybrid.fold.search.colabfold_output import PairStrategy, best_pdb_chains, read_alignment
+from hybrid.fold.search.colabfold_output import best_pdb_chains, read_alignment
 from hybrid.fold.search.colabfold_program import has_gpu_search, run_mmseqs
 from hybrid.fold.search.colabfold_species import is_binary_mapping, open_mapping
 

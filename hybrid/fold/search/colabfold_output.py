@@ -2,13 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal
 
 from hybrid.fold.inputs.files import clean_header
 from hybrid.fold.msa import Alignment, columns
-
-PairStrategy = Literal["greedy", "complete"]
-"""A paired row needs homologs of two of the complex's chains, or of all."""
 
 MAX_TEMPLATE_HITS = 20
 

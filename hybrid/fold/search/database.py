@@ -1,11 +1,9 @@
-"""Sequence databases: FASTA files of any size, read a chunk at a time and shared out among workers."""
+"""Reading a FASTA database of any size, a chunk at a time."""
 
 import itertools
-import math
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hybrid.errors import UsageError
@@ -13,60 +11,52 @@ from hybrid.fold.inputs.checks import is_nucleic
 from hybrid.fold.inputs.files import file_status, text_blocks
 
 CHUNK_CHARACTERS = 4_000_000
-SHARD_BYTES = 256_000_000
-# Every shard reads the whole file and searches its own share, so past this many the reading outweighs the search.
-MAX_SHARDS = 8
 # HMMER refuses a longer target.
 MAX_TARGET_LENGTH = 100_000
 
+Chunk = list[tuple[str, str]]
+"""Records, as (header, residues)."""
+
 _KEPT_OF_A_RECORD = 5 * MAX_TARGET_LENGTH
+# UniRef90 and UniProt shrink by about this much.
+_USUAL_COMPRESSION = 2.2
 _MOST_NAMED = 3
 _NOT_RESIDUES = str.maketrans("", "", " \t\n\xa0\x1a\0-.*")
 _COMMENT = re.compile(r"^[#;].*", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Shard:
-    """Chunks `index`, `index + count`, … of one file. Striding suits compressed files, which cannot seek."""
+def check_fasta(path: Path) -> None:
+    """Refuse a file that does not start as a FASTA file of proteins."""
+    if not stat.S_ISREG(file_status(path).st_mode):
+        raise UsageError(f"{path} is not a regular file; name a FASTA file")
+    skipped: list[str] = []
+    sample = [residues for _, residues in next(read_chunks(path, skipped.append, 2 * MAX_TARGET_LENGTH))]
+    if not sample:
+        cause = f" ({skipped[0]})" if skipped else ""
+        raise UsageError(f"{path} holds no sequence{cause}; a database is a FASTA file of proteins")
+    if 2 * sum(is_nucleic(residues.upper()) for residues in sample) > len(sample):
+        raise UsageError(f"{path} holds DNA or RNA; a database is a FASTA file of proteins")
 
-    path: Path
-    index: int = 0
-    count: int = 1
 
-
-def plan_shards(paths: Iterable[Path]) -> list[Shard]:
-    """Check that each file starts as FASTA, and split the large ones. A file named twice counts once."""
-    shards: list[Shard] = []
-    for path in paths:
-        status = file_status(path)
-        if any(shard.path.samefile(path) for shard in shards):
-            continue
-        if not stat.S_ISREG(status.st_mode):
-            raise UsageError(f"{path} is not a regular file; give --db once for each FASTA file")
-        skipped: list[str] = []
-        sample = [residues for _, residues in next(read_chunks(Shard(path), skipped.append, 2 * MAX_TARGET_LENGTH))]
-        if not sample:
-            cause = f" ({skipped[0]})" if skipped else ""
-            raise UsageError(f"{path} holds no sequence{cause}; --db takes a FASTA file of proteins")
-        if 2 * sum(is_nucleic(residues.upper()) for residues in sample) > len(sample):
-            raise UsageError(f"{path} holds DNA or RNA; --db takes a FASTA file of proteins")
-        count = min(MAX_SHARDS, math.ceil(status.st_size / SHARD_BYTES))
-        shards += [Shard(path.resolve(), index, count) for index in range(count)]
-    return shards
+def text_bytes(path: Path) -> int:
+    """The file's size, or for a compressed one an estimate of its text's."""
+    with path.open("rb") as file:
+        is_plain = file.read(4096).replace(b"\xef\xbb\xbf", b"").lstrip().startswith((b">", b"#", b";"))
+    return int(path.stat().st_size * (1 if is_plain else _USUAL_COMPRESSION))
 
 
 def read_chunks(
-    shard: Shard, warn: Callable[[str], None], characters: int = CHUNK_CHARACTERS
-) -> Iterator[list[tuple[str, str]]]:
-    """The shard's records as (header, residues), about `characters` of text at a time, without gaps and stops.
+    path: Path, warn: Callable[[str], None], characters: int = CHUNK_CHARACTERS, skip: int = 0
+) -> Iterator[Chunk]:
+    """About `characters` of text at a time, without gaps and stops. The first `skip` chunks are not parsed.
 
     A record that is no protein is left out, and `warn` is called for the first few.
     """
     skipped = 0
-    for line, text in itertools.islice(_cut_at_records(shard.path, characters), shard.index, None, shard.count):
+    for line, text in itertools.islice(_cut_at_records(path, characters), skip, None):
         preamble, *records = f"\n{text}".split("\n>")
         if _COMMENT.sub("", preamble).strip():
-            raise UsageError(f'{shard.path} is not FASTA: it does not start with a ">name" line')
+            raise UsageError(f'{path} is not FASTA: it does not start with a ">name" line')
         line += preamble.count("\n")
         chunk = []
         for record in records:
@@ -78,9 +68,9 @@ def read_chunks(
             if is_clean:
                 chunk.append((header, residues))
             elif residues and (skipped := skipped + 1) <= _MOST_NAMED:
-                warn(f"{shard.path}, line {line}: {_fault(residues)}, so this record is left out of the search")
+                warn(f"{path}, line {line}: {_fault(residues)}, so this record is left out of the search")
             elif residues and skipped == _MOST_NAMED + 1:
-                warn(f"{shard.path}: more records are left out of the search")
+                warn(f"{path}: more records are left out of the search")
             line += record.count("\n") + 1
         yield chunk
 

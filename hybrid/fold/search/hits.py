@@ -1,6 +1,9 @@
 """Hits from the shards of a database, and the alignment that they make together."""
 
-from collections.abc import Iterable
+import json
+import math
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hybrid.fold.msa import Alignment
@@ -9,6 +12,7 @@ from hybrid.fold.msa import Alignment
 MAX_E_VALUE = 1e-4
 MAX_DOMAIN_E_VALUE = 1e-3
 MAX_HITS = 10_000
+"""From each database."""
 
 
 @dataclass(frozen=True, order=True)
@@ -21,10 +25,8 @@ class Domain:
     p_value: float
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Hit:
-    """Sorts best first. Ties are broken by content, so the order does not depend on how the database was split."""
-
     negative_score: float
     header: str
     domains: tuple[Domain, ...]
@@ -42,18 +44,48 @@ class ShardHits:
     hits: tuple[Hit, ...] = ()
     searched: int = 0
 
+    def pack(self) -> bytes:
+        """A third of the size, for the queues and for a run's saved progress."""
+        rows = [
+            (hit.negative_score, hit.header, [(d.start, d.end, d.row, d.p_value) for d in hit.domains], hit.p_value)
+            for hit in self.hits
+        ]
+        return zlib.compress(json.dumps([rows, self.searched]).encode(), 1)
 
-def merge(parts: Iterable[ShardHits]) -> ShardHits:
-    """The best hits that are still significant in all the parts taken together."""
+    @classmethod
+    def unpack(cls, data: bytes) -> "ShardHits":
+        rows, searched = json.loads(zlib.decompress(data))
+        hits = (Hit(score, header, tuple(Domain(*d) for d in domains), p) for score, header, domains, p in rows)
+        return cls(tuple(hits), searched)
+
+
+def shard_limit(shards: int) -> int:
+    """The hits that one shard has to keep, so that the database's best are all among them.
+
+    Records are dealt to shards at random, so a shard's share of the best is binomial. By Bernstein's inequality it
+    exceeds this limit with a probability under 1e-13.
+    """
+    mean = MAX_HITS / shards
+    return min(MAX_HITS, math.ceil(mean + 8 * math.sqrt(mean) + 20))
+
+
+def merge(parts: Iterable[ShardHits], limit: int, searched: int | None = None) -> ShardHits:
+    """The best hits that are still significant among `searched` sequences, by default those of the parts."""
     parts = list(parts)
-    searched = sum(part.searched for part in parts)
-    hits = sorted(hit for part in parts for hit in part.hits if hit.p_value * searched <= MAX_E_VALUE)
-    return ShardHits(tuple(hits[:MAX_HITS]), searched)
+    searched = sum(part.searched for part in parts) if searched is None else searched
+    hits = [hit for part in parts for hit in part.hits if hit.p_value * searched <= MAX_E_VALUE]
+    return ShardHits(tuple(sorted(hits, key=_rank)[:limit]), searched)
 
 
-def align(query: str, parts: Iterable[ShardHits]) -> Alignment:
-    """What one round of jackhmmer includes when it searches all the parts as one database."""
-    hits = merge(parts).hits
+def _rank(hit: Hit) -> tuple[float, str, tuple[Domain, ...], float]:
+    """Ties are broken by content, so the order does not depend on how the database was split."""
+    return hit.negative_score, hit.header, hit.domains, hit.p_value
+
+
+def align(query: str, databases: Sequence[Sequence[ShardHits]]) -> Alignment:
+    """What one round of jackhmmer includes when it searches the databases as one, up to `MAX_HITS` from each."""
+    searched = sum(shard.searched for shards in databases for shard in shards)
+    hits = sorted((hit for shards in databases for hit in merge(shards, MAX_HITS, searched).hits), key=_rank)
     headers, rows = [], []
     for hit in hits:
         name, _, description = hit.header.partition(" ")

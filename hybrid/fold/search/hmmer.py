@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from pyhmmer import easel, plan7
 
 from hybrid.fold.inputs.files import clean_header
-from hybrid.fold.search.hits import MAX_E_VALUE, Domain, Hit, ShardHits, merge
+from hybrid.fold.search.database import Chunk
+from hybrid.fold.search.hits import MAX_E_VALUE, MAX_HITS, Domain, Hit, ShardHits, merge
 
 
-def search(queries: Sequence[str], chunks: Iterable[list[tuple[str, str]]]) -> list[ShardHits]:
-    """Each query's hits among the chunks' (header, residues) records. One chunk is in memory at a time."""
+def search(queries: Sequence[str], chunks: Iterable[Chunk], limit: int = MAX_HITS) -> list[ShardHits]:
+    """Each query's best hits. One chunk is in memory at a time."""
     # Left to guess, HMMER takes a protein of A, C, G and T for DNA.
     amino = easel.Alphabet.amino()
     builder, background = plan7.Builder(amino), plan7.Background(amino)
@@ -22,7 +23,7 @@ def search(queries: Sequence[str], chunks: Iterable[list[tuple[str, str]]]) -> l
         pipeline = plan7.Pipeline(amino, F1=5e-4, F2=5e-5, F3=5e-7, E=MAX_E_VALUE)
         for index, profile in enumerate(profiles):
             hits = [_hit(hit, chunk[int(hit.name)][0]) for hit in pipeline.search_hmm(profile, targets)]
-            found[index] = merge([found[index], ShardHits(tuple(hits), len(chunk))])
+            found[index] = merge([found[index], ShardHits(tuple(hits), len(chunk))], limit)
             pipeline.clear()
     return found
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from hybrid.fold.msa import Alignment, columns
+from hybrid.fold.msa import Alignment, Msa, Pairing, columns
 
 # With more homologs than this, a species says little about which of them interact.
 MAX_PER_SPECIES = 600
@@ -36,6 +36,22 @@ def pair(alignments: Sequence[Alignment]) -> tuple[Alignment, ...]:
             rows += [[group[name][rank] if name in group else None for group in groups] for rank in range(min(sizes))]
     rows.sort(key=lambda row: (row.count(None), math.prod(index + 1 for index in row if index is not None)))
     return tuple(_select(alignment, [row[chain] for row in rows]) for chain, alignment in enumerate(alignments))
+
+
+def restrict(msa: Msa, pairing: Pairing) -> Msa:
+    """The rows that `pairing` asks for. Copies of one chain have no pairs to choose, and keep all of theirs."""
+    if len(msa.unpaired) == 1 or pairing == Pairing():
+        return msa
+    empty = tuple(Alignment(alignment.query) for alignment in msa.unpaired)
+    paired = empty if pairing.mode == "unpaired" else msa.paired or empty
+    if pairing.strategy == "complete":
+        rows = enumerate(zip(*(alignment.rows for alignment in paired), strict=True))
+        kept = [index for index, parts in rows if all(part.strip("-") for part in parts)]
+        paired = tuple(
+            Alignment(chain.query, tuple(chain.headers[i] for i in kept), tuple(chain.rows[i] for i in kept))
+            for chain in paired
+        )
+    return Msa(msa.chains, empty if pairing.mode == "paired" else msa.unpaired, paired)
 
 
 def _by_species(alignment: Alignment) -> dict[str, list[int]]:

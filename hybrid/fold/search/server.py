@@ -21,9 +21,9 @@ from typing import Any
 
 from hybrid import console
 from hybrid.errors import HybridError, UsageError
-from hybrid.fold.msa import Alignment, TemplateHit
+from hybrid.fold.msa import Alignment, PairStrategy, TemplateHit
 from hybrid.fold.search.aligner import Homologs
-from hybrid.fold.search.colabfold_output import PairStrategy, best_pdb_chains, read_alignment
+from hybrid.fold.search.colabfold_output import best_pdb_chains, read_alignment
 
 CHAINS_PER_TICKET = 16
 MOST_STATUS_BYTES = 1 << 16

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,10 @@ class Cache:
         except sqlite3.Error as error:
             raise HybridError(f"cannot read the cache {self._path}: {error}; it is safe to delete") from None
 
-    def readers(self) -> dict[str, CacheReader]:
-        return {name: CacheReader(self._path, self._versions[name]) for name, held in self.held.items() if held}
+    def readers(self, repeated: Container[str]) -> dict[str, CacheReader]:
+        """For the stages that have results, and for those whose items may be `repeated` within the run."""
+        wanted = (name for name, held in self.held.items() if held or name in repeated)
+        return {name: CacheReader(self._path, self._versions[name]) for name in wanted}
 
     def add(self, results: list[tuple[str, str, bytes]]) -> None:
         """Each is a stage's name, an item's digest and the result."""
@@ -65,6 +67,8 @@ class Cache:
                 self._database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", rows)
         except sqlite3.Error as error:
             raise HybridError(f"cannot write {self._path}: {error}; mend that and run the same command again") from None
+        for stage, item, _ in results:
+            self.held[stage].add(item)
 
     def close(self) -> None:
         self._database.close()

@@ -88,7 +88,8 @@ def _run(
         states = {name: state for name, state in saved.items() if state is not None}
         if versions := resume.cache_versions(request.shared, common.seed):
             cache = stack.enter_context(contextlib.closing(Cache(folder.path, versions, common.force)))
-            graph = graph.with_cache_readers(cache.readers())
+            # A part comes again when another join wants it, or when its join is lost with a node.
+            graph = graph.with_cache_readers(cache.readers(set(filter(graph.carries_parts, versions))))
     recorder = Recorder(graph, request.description, folder, common.quiet, secret_values(request.config), resume)
     recorder.on_record = request.on_record
     stack.callback(recorder.close)
