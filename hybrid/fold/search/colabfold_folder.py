@@ -85,7 +85,7 @@ class ColabFoldDatabases:
     def require(self, environmental: bool = False, pairing: bool = False, templates: bool = False) -> None:
         """Raises a UsageError that names what the folder lacks for these uses."""
         if environmental and not self.environmental:
-            raise UsageError(f"{self.folder} has no colabfold_envdb_202108_db; search UniRef alone, {_FINISH}")
+            raise UsageError(f"{self.folder} has no colabfold_envdb_202108_db; use --no-environmental, {_FINISH}")
         if pairing and not self.species_identity:
             raise UsageError(f"there is no {self.mapping} to pair by; use --pair-mode unpaired, {_FINISH}")
         if templates and not self.pdb:

@@ -216,7 +216,7 @@ class MsaServer:
             body = error.read(MOST_STATUS_BYTES)
         except (OSError, http.client.HTTPException):
             body = b""
-        said = f"HTTP {error.code} {_excerpt(body) or error.reason}"
+        said = f"HTTP {error.code} ({_excerpt(body) or error.reason})"
         self._has_answered = True
         if path.startswith("ticket/") and error.code == 429:
             return b'{"status": "RATELIMIT"}'
