@@ -10,6 +10,7 @@ import argparse
 import functools
 import json
 import os
+import pickle
 import random
 import shutil
 import socket
@@ -30,9 +31,17 @@ from hybrid.fold.msa import Alignment, Msa
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
 LENGTHS = np.linspace(30, 80, 16).round().astype(int)
 HYBRID = [str(Path(sys.executable).with_name("hybrid")), "run", "fold", "--quiet"]
+SCORES = {"plddt", "pae", "max_pae", "ptm", "iptm"}
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"), "1")
 # colabfold_batch has no flag for its precision.
 IN_FLOAT32 = "import colabfold.batch as b, functools; b.run = functools.partial(b.run, use_bfloat16=False); b.main()"
+# ColabFold's template features for each sequence in argv[3:], from the files in argv[1], into argv[2].
+THEIR_TEMPLATES = """
+import pickle, sys, colabfold.batch as b
+b.mk_hhsearch_db(sys.argv[1])
+with open(sys.argv[2], "wb") as file:
+    pickle.dump([b.mk_template(f">q\\n{chain}\\n", sys.argv[1], chain) for chain in sys.argv[3:]], file)
+"""
 
 
 def mutant(rng, sequence, rate, letters=RESIDUES):
@@ -41,7 +50,11 @@ def mutant(rng, sequence, rate, letters=RESIDUES):
 
 def family(length, depth=100, seed=0):
     """A random protein, with homologs that have substitutions, gaps and insertions."""
-    query, rng = "".join(random.Random(int(length)).choices(RESIDUES, k=length)), random.Random(seed)
+    return homologs("".join(random.Random(int(length)).choices(RESIDUES, k=length)), depth, seed)
+
+
+def homologs(query, depth=100, seed=0):
+    rng = random.Random(seed)
     rows = [mutant(rng, query, 0.4, RESIDUES + "--") for _ in range(depth)]
     rows = [row[:9] + "gs" * (number % 3) + row[9:] for number, row in enumerate(rows)]
     return Alignment(query, tuple(f"homolog{number}" for number in range(depth)), tuple(rows))
@@ -94,43 +107,111 @@ class Bench:
                 raise subprocess.CalledProcessError(process.returncode, f"{command}; see {log.name}")
         return round(time.perf_counter() - began, 1)
 
-    def hybrid(self, inputs, out, cache, *flags, recycles=0):
+    def hybrid(self, inputs, out, cache, *flags, recycles=0, models=(3,)):
         random_parameters.make(self.weights)
-        settings = ["--models", 3, "--recycles", recycles, "--max-msa", "16:32", "--no-plots", *flags]
+        settings = [
+            "--models",
+            ",".join(map(str, models)),
+            "--recycles",
+            recycles,
+            "--max-msa",
+            "16:32",
+            "--no-plots",
+            *flags,
+        ]
         return self.timed([*HYBRID, inputs, "--out", out, "--weights", self.weights, *settings], cache)
 
-    def colabfold(self, inputs, out, cache, recycles=0, float32=False):
+    def colabfold(self, inputs, out, cache, *flags, recycles=0, models=(3,), float32=False):
         random_parameters.make(self.weights)
         program = [self.args.colabfold.with_name("python"), "-c", IN_FLOAT32] if float32 else [self.args.colabfold]
-        settings = ["--num-models", 1, "--model-order", 3, "--num-recycle", recycles, "--max-msa", "16:32"]
+        settings = ["--num-models", len(models), "--model-order", ",".join(map(str, models)), *flags]
+        settings += ["--num-recycle", recycles, "--max-msa", "16:32"]
         settings += ["--skip-output", "plots", "--host-url", f"http://127.0.0.1:{self.closed_port.getsockname()[1]}"]
         seconds = self.timed([*program, inputs, out, "--data", self.weights, *settings], cache)
         # It exits with 0 even if every query failed.
-        assert len(list(out.glob("*.pdb"))) == (len(list(inputs.iterdir())) if inputs.is_dir() else 1)
+        assert len(list(out.glob("*.pdb"))) >= (len(list(inputs.iterdir())) if inputs.is_dir() else 1)
         return seconds
 
+    def compare(self, row, name, msa, precision, ours=(), theirs=(), models=(3,)):
+        """CA positions, with no superposition, after one recycle. `ours` and `theirs` are further flags."""
+        a3m, cache = self.work / f"{name}.a3m", self.work / "cache"
+        our_run, their_run = self.fresh("ours"), self.fresh(f"{row}_{name}_{precision}")
+        a3m.write_text(msa.a3m())
+        self.colabfold(a3m, their_run, cache, *theirs, recycles=1, models=models, float32=precision == "float32")
+        flags = ["--precision", precision, "--executor", "inline", *ours]
+        self.hybrid(a3m, our_run, cache, *flags, recycles=1, models=models)
+        folders = their_run, our_run / "models" / name
+        tags = [sorted(path.stem.partition("_model_")[2] for path in folder.glob("*.pdb")) for folder in folders]
+        assert tags[0] == tags[1], tags
+        for tag in tags[0]:
+            a, b = (json.loads(next(folder.glob(f"*_scores_*_model_{tag}.json")).read_text()) for folder in folders)
+            expected, found = (ca_positions(next(folder.glob(f"*_model_{tag}.pdb"))) for folder in folders)
+            errors = np.abs(expected - found)
+            self.record(
+                f"{row}, {name}, {precision}, model_{tag}",
+                worst_ca=np.linalg.norm(errors, axis=1).max(),
+                # ColabFold writes its atoms in float16, whatever it computes in.
+                beyond_its_rounding=(errors - np.abs(np.spacing(expected.astype(np.float16))) / 2).max(),
+                farthest_coordinate=np.abs(expected).max(),
+                **{key: np.abs(np.subtract(a[key], b[key])).max() for key in a.keys() & b.keys() & SCORES},
+            )
+        return folders
+
     def agreement(self):
-        """CA positions, with no superposition, after one recycle."""
-        cache = self.work / "cache"
         for precision in self.args.precisions:
             for name, msa in examples().items():
-                a3m, ours, theirs = self.work / f"{name}.a3m", self.fresh("ours"), self.fresh(f"{name}_{precision}")
-                a3m.write_text(msa.a3m())
-                self.colabfold(a3m, theirs, cache, recycles=1, float32=precision == "float32")
-                self.hybrid(a3m, ours, cache, "--precision", precision, "--executor", "inline", recycles=1)
-                (pdb,), (scores,) = theirs.glob("*.pdb"), theirs.glob("*_scores_*.json")
-                folder = ours / "models" / name
-                a, b = (json.loads(path.read_text()) for path in (scores, folder / scores.name))
-                expected = ca_positions(pdb)
-                errors = np.abs(expected - ca_positions(folder / pdb.name))
-                self.record(
-                    f"agreement, {name}, {precision}",
-                    worst_ca=np.linalg.norm(errors, axis=1).max(),
-                    # ColabFold writes its atoms in float16, whatever it computes in.
-                    beyond_its_rounding=(errors - np.abs(np.spacing(expected.astype(np.float16))) / 2).max(),
-                    farthest_coordinate=np.abs(expected).max(),
-                    **{key: np.abs(np.subtract(a[key], b[key])).max() for key in b},
-                )
+                self.compare("agreement", name, msa, precision)
+
+    def dropout(self):
+        for precision in self.args.precisions:
+            for name, msa in examples().items():
+                self.compare("dropout", name, msa, precision, ["--use-dropout"], ["--use-dropout"])
+
+    def template_folder(self, *entries):
+        """ColabFold writes beside its templates, so it gets copies. It also needs names of four characters."""
+        folder = self.fresh("template files")
+        for entry in entries:
+            shutil.copy(self.args.data / f"structures/{entry}_A.pdb", folder / f"{entry.lower()}.pdb")
+        return folder
+
+    def template_features(self, folder, chains):
+        """For each chain, ColabFold's features and our templates."""
+        from hybrid.fold.templates.matching import Matcher
+        from hybrid.fold.templates.sources import read_sources
+
+        own, theirs = read_sources([folder], False, None).own, self.work / "templates.pickle"
+        self.timed([self.args.colabfold.with_name("python"), "-c", THEIR_TEMPLATES, folder, theirs, *chains])
+        ours = [list(Matcher(Alignment(chain)).templates(own, keep_unresolved=False)) for chain in chains]
+        return zip(pickle.loads(theirs.read_bytes()), ours, strict=True)
+
+    def templates(self):
+        """1GUU is the template of variants of itself: with a tag and substitutions, and cut short with an insertion."""
+        from hybrid.fold.alphafold.features import template_arrays
+
+        residues = gemmi.read_structure(str(self.args.data / "structures/1GUU_A.pdb"))[0][0]
+        known = gemmi.one_letter_code([residue.name for residue in residues])
+        first = "GS" + known[:8] + mutant(random.Random(0), known[8:-8], 0.2) + known[-8:]
+        second = known[3:21] + "PP" + known[21:40]
+        pairs = zip((first, second), self.template_features(self.template_folder("1GUU"), [first, second]), strict=True)
+        for chain, (theirs, ours) in pairs:
+            differences = {
+                name: np.abs(theirs[name] - array).max() for name, array in template_arrays(chain, ours).items()
+            }
+            self.record(
+                f"template features, {len(chain)} residues",
+                templates=[len(ours), len(theirs["template_aatype"])],
+                **differences,
+            )
+        paired = homologs(first, 20, seed=1), homologs(second, 20, seed=2)
+        cases = {
+            "monomer": (Msa((first,), (homologs(first),)), (1, 3)),
+            "complex": (Msa((first, second), (homologs(first), homologs(second)), paired), (3,)),
+        }
+        for precision in self.args.precisions:
+            for name, (msa, models) in cases.items():
+                ours = ["--template-path", self.args.data / "structures/1GUU_A.pdb"]
+                theirs = ["--templates", "--custom-template-path", self.template_folder("1GUU")]
+                self.compare("templates", name, msa, precision, ours, theirs, models)
 
     def padding(self):
         from hybrid.fold.alphafold.features import make_features
@@ -267,18 +348,23 @@ class Bench:
 
 
 def main():
-    rows = ["agreement", "padding", "features", "speed", "baseline", "throughput", "search"]
+    rows = ["agreement", "templates", "dropout", "padding", "features", "speed", "baseline", "throughput", "search"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--colabfold", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
-    parser.add_argument("--precisions", nargs="+", default=["bfloat16", "float32"], help="for agreement")
+    parser.add_argument(
+        "--precisions", nargs="+", default=["bfloat16", "float32"], help="for agreement, templates and dropout"
+    )
     parser.add_argument("--sample", type=int, default=len(LENGTHS), help="proteins timed for baseline")
     parser.add_argument("--proteins", type=int, default=96, help="for throughput")
     parser.add_argument("--queries", type=int, default=20_000, help="for search")
     args = parser.parse_args()
-    for flag, needing in (("colabfold", {"agreement", "speed", "baseline"}), ("data", {"throughput"})):
+    for flag, needing in (
+        ("colabfold", {"agreement", "templates", "dropout", "speed", "baseline"}),
+        ("data", {"throughput", "templates"}),
+    ):
         if needing & set(args.rows) and not getattr(args, flag):
             parser.error(f"--{flag} is needed for {', '.join(sorted(needing & set(args.rows)))}")
     args.work.mkdir(parents=True, exist_ok=True)

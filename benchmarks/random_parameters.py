@@ -11,14 +11,19 @@ from hybrid.fold.alphafold.random_parameters import layout, write
 
 
 def make(folder):
-    """Full-size parameters for model 3. The other four are links to it, since ColabFold opens all five."""
+    """Full-size parameters for model 3, and for monomer model 1, which has template layers.
+
+    The others are links, since ColabFold opens all five.
+    """
     (folder / "params").mkdir(parents=True, exist_ok=True)
     for multimer in (False, True):
         paths = {model: folder / f"params/params_{model_name(model, multimer)}.npz" for model in range(1, 6)}
-        if not paths[5].exists():
-            write(paths[3], layout(3, multimer), seed=0)
-            for model in (1, 2, 4, 5):
-                paths[model].symlink_to(paths[3].name)
+        for model, path in () if paths[5].exists() else paths.items():
+            source = 1 if model <= 2 and not multimer else 3
+            if model == source:
+                write(path, layout(model, multimer), seed=0)
+            else:
+                path.symlink_to(paths[source].name)
     # Without these, ColabFold would try to download DeepMind's.
     for name in ("download_finished.txt", "download_complexes_multimer_v3_finished.txt"):
         (folder / "params" / name).touch()

@@ -16,7 +16,8 @@ from hybrid.pipelines import Positional
 
 _ALPHAFOLD_ONLY = (
     *("weights", "pairs", "models", "seeds", "recycles", "early_stop", "max_msa", "precision", "unified_memory"),
-    *("templates", "template_path", "use_dropout", "stop_at_score", "rank", "relax", "keep_models"),
+    *("templates", "template_path", "max_template_date", "use_dropout", "stop_at_score", "rank"),
+    *("relax", "keep_models"),
 )
 _RANGES = {
     "seeds": (1, 1000),

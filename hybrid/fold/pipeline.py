@@ -1,7 +1,7 @@
 """The wiring of `fold`.
 
-scatter ─▶ search ─▶ align ─┬─▶ featurize ═▶ CONTACTS ─▶ restrain ═▶ PREDICT ─▶ finish       draft
-                            └─▶ seeds ─▶ featurize ═▶ PREDICT ─▶ finish ─▶ relax              alphafold2
+scatter ─▶ search ─▶ align ─┬─▶ featurize ═▶ CONTACTS ─▶ restrain ═▶ PREDICT ─▶ finish        draft
+                            └─▶ templates ─▶ seeds ─▶ featurize ═▶ PREDICT ─▶ finish ─▶ relax  alphafold2
 
 ═▶ is a queue by length bucket.
 """
@@ -9,8 +9,9 @@ scatter ─▶ search ─▶ align ─┬─▶ featurize ═▶ CONTACTS ─▶
 from hybrid.fold.alphafold import finish
 from hybrid.fold.alphafold import stages as alphafold
 from hybrid.fold.draft import stages as draft
-from hybrid.fold.resources import DEEP, AlphaFoldResources, DraftResources
+from hybrid.fold.resources import DEEP, GIB, AlphaFoldResources, DraftResources
 from hybrid.fold.search.plan import SearchPlan
+from hybrid.fold.templates.stages import MatchTemplates
 from hybrid.pipelines import Pipeline
 
 
@@ -31,6 +32,8 @@ def build(search: SearchPlan, model: DraftResources | AlphaFoldResources | None)
         predict = alphafold.Predict(
             plan.weights, config.settings(False), config.kernels, plan.stack, config.unified_memory
         )
+        if plan.templates:
+            pipeline.stage(MatchTemplates(plan.templates), "templates", replicas="auto", memory=GIB // 2, queue=DEEP)
         (
             pipeline.stage(alphafold.SplitBySeed(), "seeds", cpus=0, queue=DEEP)
             .stage(alphafold.Featurize(), replicas="auto", **model.featurize)

@@ -23,7 +23,7 @@ from hybrid.tables import csv_text
 # What follows the id in the names of our own files under models/ID/.
 _MODEL_FILE = re.compile(
     r"_((un)?relaxed_rank_\w+_seed_\d+\.pdb|scores_rank_\w+_seed_\d+\.json"
-    r"|predicted_aligned_error_v1\.json|interfaces\.csv|(plddt|pae|coverage)\.png)"
+    r"|(predicted_aligned_error_v1|template_domain_names)\.json|interfaces\.csv|(plddt|pae|coverage)\.png)"
 )
 _OUTPUT = re.compile(rf"structures/\{{id\}}\.pdb|models/\{{id\}}/\{{id\}}{_MODEL_FILE.pattern}")
 _RANKED = re.compile(r"_rank_(\d+)_(\w+)\.(pdb|json)$")

@@ -13,17 +13,20 @@ from alphafold.model import config as configs
 from alphafold.model import model, utils
 
 from hybrid.errors import UsageError
-from hybrid.fold.alphafold import compiles
+from hybrid.fold.alphafold import compiles, stages
 from hybrid.fold.alphafold import features as featurizing
 from hybrid.fold.alphafold.buckets import choose_buckets, operations
 from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.inputs import Uploader
 from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.parameters import parameters_id
+from hybrid.fold.alphafold.plan import Order
 from hybrid.fold.alphafold.program import Architecture, Device
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.fold.search.pairing import pair
+from hybrid.fold.search.stages import Aligned
+from hybrid.pipelines import Context
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
@@ -218,6 +221,50 @@ def test_a_homomer_and_a_heteromer_share_an_executable(network):
 def test_recycling_stops_early_once_the_structure_settles(network, tolerance, recycles):
     features = make_features(monomer(), replace(SINGLE, recycles=3, tolerance=tolerance), seed=0)
     assert predict(network, features, model=3, length=20).recycles == recycles
+
+
+@pytest.mark.parametrize("rank", ["plddt", "ptm"])
+def test_a_query_stops_at_the_first_pass_that_reaches_the_score_whatever_shares_its_stack(network, weights, rank):
+    msas, steps = (
+        [Msa((chain,), (family(chain),)) for chain in (CAGE, HELIX, HAIRPIN)],
+        [(0, 1), (0, 3), (1, 1), (1, 3)],
+    )
+
+    def passes(msa):
+        """Every pass, in ColabFold's order."""
+        for (seed, number), recycles in itertools.product(steps, (0, 1)):
+            features = make_features(msa, SINGLE, seed)
+            yield predict(network, replace(features, settings=replace(SINGLE, recycles=recycles)), number)
+
+    every = [list(passes(msa)) for msa in msas]
+    scores = sorted(made.ranking(rank) for each in every for made in each)
+    stage, ends = stages.Predict(weights, SINGLE, "tuned", stack=4), set()
+    stage.setup(Context())
+    stage.network = network
+    for score in [(scores[place] + scores[place + 1]) / 2 for place in (2, 12, 17, 22)]:
+        names = {seed: {number: f"{seed} {number}" for number in (1, 3)} for seed in (0, 1)}
+        order = Order(replace(SINGLE, stop_at_score=score, rank=rank), 20, (), names)
+        runs = [
+            run for split in stages.SplitBySeed()([Aligned(None, msa, order) for msa in msas]) for run in split.parts
+        ]
+        for done, each in zip(stage(stages.Featurize()(runs)), every, strict=True):
+            last = next((place for place, made in enumerate(each) if made.ranking(rank) >= score), 7)
+            assert list(done.files) == [f"{seed} {number}" for seed, number in steps[: last // 2 + 1]]
+            assert [made.recycles for made in done.result] == [1] * (last // 2) + [last % 2]
+            assert_same(done.result[-1], each[last], angstrom=0.01)
+            # Predictions that an earlier run stored beyond the stop are left out.
+            stored = replace(order, made=tuple(made.pack() for made in each[1::2][len(done.result) :]))
+            assert [(made.seed, made.model) for made in stored.predictions(done.result)] == steps[: last // 2 + 1]
+            ends.add(last)
+    assert {0, 7} < ends, ends
+
+
+def test_an_unknown_residue_of_a_complex_gets_a_backbone_and_cb(network):
+    made = predict(network, make_features(complex_of("AEXAKEA", HAIRPIN), SEVERAL, seed=0), length=24)
+    assert np.isfinite(made.positions[2, :, 0]).nonzero()[0].tolist() == [0, 1, 2, 3, 4]
+    assert np.linalg.norm(made.positions[2, [0, 2, 3]] - made.positions[2, 1], axis=1) == pytest.approx(
+        [1.46, 1.53, 1.53], abs=0.01
+    )
 
 
 @pytest.mark.parametrize("compile_cost", [0, 1e11, 1e12, 1e13, 1e20])

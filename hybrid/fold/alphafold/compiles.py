@@ -57,7 +57,8 @@ def costs(on_gpu: bool, settings: Settings) -> Costs:
 
 
 def _shape(settings: Settings) -> str:
-    return f"{settings.family} {settings.clusters}:{settings.extra} {settings.precision}"
+    layers = " templates" * (settings.templates and not settings.multimer) + " dropout" * settings.dropout
+    return f"{settings.family} {settings.clusters}:{settings.extra} {settings.precision}{layers}"
 
 
 def _path(on_gpu: bool) -> Path:

@@ -29,13 +29,14 @@ class Finish:
 
     def __call__(self, batch: "list[Joined[Aligned, list[Prediction]]]") -> list[Artifacts]:
         from hybrid.fold.alphafold import outputs
-        from hybrid.fold.alphafold.prediction import Prediction
 
         results = []
         for joined in batch:
             slot, msa, order = joined.whole.slot, joined.whole.msa, joined.whole.order
-            ranked = outputs.rank(itertools.chain(map(Prediction.unpack, order.made), *joined.parts), self.config.rank)
+            ranked = outputs.rank(order.predictions(itertools.chain(*joined.parts)), self.config.rank)
             files = outputs.files(ranked, msa, order.settings.family, self.config.plots)
+            if order.settings.templates:
+                files[outputs.model_file("template_domain_names.json")] = order.template_names(msa.chains)
             best = ranked[0]
             summary = Summary(
                 msa.homologs,

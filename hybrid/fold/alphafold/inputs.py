@@ -51,7 +51,7 @@ class Uploader:
 
 def _padded(arrays: Arrays, features: Features, length: int) -> Arrays:
     def shape(name: str, array: Any) -> tuple[int, ...]:
-        if name in _SCALARS or name.endswith("_rows"):
+        if name in (*_SCALARS, "template_mask") or name.endswith("_rows"):
             return tuple(array.shape)
         if name in ("cluster", "cluster_bias_mask"):
             return (features.depth,)

@@ -27,7 +27,7 @@ def find_parameters(folder: Path, model: int, multimer: bool) -> Path:
     raise UsageError(f"--weights {folder}: there is no {name}; choose others with --models, or {_GET_THEM}")
 
 
-def parameters_id(path: Path, multimer: bool) -> str:
+def parameters_id(path: Path, multimer: bool, templates: bool = False) -> str:
     """An id of the file's content, from the checksums in its index, so that gigabytes need not be read for it."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -36,7 +36,7 @@ def parameters_id(path: Path, multimer: bool) -> str:
         raise UsageError(f"{path} is cut off or damaged; delete it and {_GET_THEM}") from error
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    for mark in (_MARKS[multimer], "/predicted_aligned_error_head/"):
+    for mark in (_MARKS[multimer], "/predicted_aligned_error_head/", *["/template_embedding/"] * templates):
         if not any(mark in name for name, _, _ in arrays):
             raise UsageError(f"{path} does not hold the model that its name says; {_GET_THEM}")
     return content_id(arrays)

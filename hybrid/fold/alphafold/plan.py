@@ -1,16 +1,23 @@
 """What AlphaFold2 has to do for a batch, decided in the driver before anything starts."""
 
 import contextlib
-from dataclasses import dataclass
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.parameters import find_parameters, parameters_id
-from hybrid.fold.alphafold.settings import Settings
+from hybrid.fold.alphafold.prediction import Prediction
+from hybrid.fold.alphafold.settings import TEMPLATE_MODELS, Settings
 from hybrid.fold.config import FoldConfig
-from hybrid.fold.inputs.query import Query
+from hybrid.fold.inputs.query import CHAIN_NAMES, Query
 from hybrid.fold.search.hits import MAX_HITS
 from hybrid.fold.store import Slot, Store, store_name
+from hybrid.fold.templates.sources import Sources, read_sources
+from hybrid.fold.templates.template import MAX_TEMPLATES, Template
 
 # Raise it when a change to the code changes a prediction or its files.
 VERSION = 1
@@ -30,6 +37,18 @@ class Order:
     made: tuple[bytes, ...]
     missing: dict[int, dict[int, str]]
     """By seed and then by model, each one's name in the store."""
+    templates: dict[str, tuple[Template, ...]] = field(default_factory=dict)
+    """Each distinct chain's, once they are matched."""
+
+    def predictions(self, new: Iterable[Prediction]) -> list[Prediction]:
+        """With the stored ones, by seed and then by model, up to the first that reaches `--stop-at-score`."""
+        made = sorted([*map(Prediction.unpack, self.made), *new], key=lambda each: (each.seed, each.model))
+        return made[: next((count for count, each in enumerate(made, 1) if each.is_enough(self.settings)), None)]
+
+    def template_names(self, chains: tuple[str, ...]) -> str:
+        """ColabFold's JSON."""
+        names = ([template.name for template in self.templates[chain]] for chain in chains)
+        return json.dumps(dict(zip(CHAIN_NAMES, names, strict=False)))
 
 
 class Plan:
@@ -47,25 +66,34 @@ class Plan:
             )
         self.weights, self._plots = config.weights.absolute(), config.plots
         self._seeds = range(config.seed, config.seed + config.seeds)
-        self.seed_runs, self.parameter_bytes = len(queries) * config.seeds, 0
+        # Under a score to stop at, a query's seeds run one after another.
+        self.seed_runs = len(queries) * (config.seeds if config.stop_at_score is None else 1)
+        self.parameter_bytes, self.templates = 0, _template_sources(config, queries)
         self.parameter_files: list[Path] = []
         self._settings: dict[bool, Settings] = {}
         self._parameters: dict[bool, dict[int, str]] = {}
         self._buckets: dict[bool, dict[int, int]] = {}
         for multimer in {len(query.chains) > 1 for query in queries}:
-            settings = self._settings[multimer] = config.settings(multimer)
+            settings = self._settings[multimer] = _settings(config, multimer)
             paths = {model: find_parameters(config.weights, model, multimer) for model in sorted(config.models)}
-            self._parameters[multimer] = {model: parameters_id(path, multimer) for model, path in paths.items()}
+            self._parameters[multimer] = {
+                model: parameters_id(path, multimer, settings.reads_templates(model)) for model, path in paths.items()
+            }
             self.parameter_bytes += sum(path.stat().st_size for path in paths.values())
             self.parameter_files += [path.absolute() for path in paths.values()]
             recycles = min(settings.recycles, _USUAL_RECYCLES) if settings.tolerance else settings.recycles
             costs = compiles.costs(on_gpu, settings)
             # Finished queries count too, so that a resumed run meets the shapes that it has compiled.
+            lengths = [query.length for query in queries if (len(query.chains) > 1) == multimer]
+            if settings.dropout:
+                # Dropout draws its masks by shape, so padding would make a result depend on the run's other queries.
+                self._buckets[multimer] = {length: length for length in lengths}
+                continue
             self._buckets[multimer] = choose_buckets(
-                (query.length for query in queries if (len(query.chains) > 1) == multimer),
+                lengths,
                 rows=settings.clusters,
                 passes=len(paths) * config.seeds * (recycles + 1),
-                compile_cost=costs.compiling,
+                compile_cost=costs.compiling * len({settings.reads_templates(model) for model in paths}),
                 replicas=replicas,
                 compiled=costs.loading,
             )
@@ -93,20 +121,60 @@ class Plan:
 
     def identity(self, query: Query) -> object:
         multimer = len(query.chains) > 1
-        return [VERSION, self._settings[multimer], self._parameters[multimer], list(self._seeds), self._plots]
+        settings, seeds = self._settings[multimer], list(self._seeds)
+        names = [chain.name for chain in self.templates.own] if self.templates and settings.templates else []
+        return [VERSION, settings, self._parameters[multimer], seeds, self._plots, *self._also(query), *names]
+
+    def _also(self, query: Query) -> list[object]:
+        """What only some predictions depend on."""
+        templates = [self.templates.id] if self.templates and self._settings[len(query.chains) > 1].templates else []
+        return [*templates, *["UNK has atoms"] * any("X" in chain for chain in query.chains)]
 
     def order(self, query: Query, slot: Slot, store: Store) -> Order:
         multimer = len(query.chains) > 1
         settings, made = self._settings[multimer], []
         missing: dict[int, dict[int, str]] = {}
-        for seed in self._seeds:
-            for model, parameters in self._parameters[multimer].items():
-                name = store_name([VERSION, slot.alignment, settings, model, parameters, seed], "npz.gz")
-                if packed := store.reusable(name):
-                    made.append(packed)
-                else:
-                    missing.setdefault(seed, {})[model] = name
+        for seed, (model, parameters) in itertools.product(self._seeds, self._parameters[multimer].items()):
+            name = store_name(
+                [VERSION, slot.alignment, settings, model, parameters, seed, *self._also(query)], "npz.gz"
+            )
+            if packed := store.reusable(name):
+                made.append(packed)
+                if settings.stop_at_score is not None and Prediction.unpack(packed).is_enough(settings):
+                    break
+            else:
+                missing.setdefault(seed, {})[model] = name
         return Order(settings, self._buckets[multimer][query.length], tuple(made), missing)
+
+
+def _template_sources(config: FoldConfig, queries: list[Query]) -> Sources | None:
+    if not (config.template_path or config.templates):
+        if config.max_template_date:
+            raise UsageError("--max-template-date needs templates: give --templates or --template-path")
+        return None
+    monomers = sum(len(query.chains) == 1 for query in queries)
+    if monomers and not _settings(config, multimer=False).templates:
+        problem = "only models 1 and 2 read the templates of a single chain, and --models has neither"
+        if monomers == len(queries):
+            raise UsageError(f"{problem}: add one, or leave out the templates")
+        say(f"warning: {problem}, so only the complexes get templates")
+    return read_sources(config.template_path, config.templates, config.max_template_date)
+
+
+def _settings(config: FoldConfig, multimer: bool) -> Settings:
+    settings = replace(config.settings(multimer), dropout=config.use_dropout)
+    if config.stop_at_score is not None:
+        settings = replace(settings, stop_at_score=float(config.stop_at_score), rank=config.rank)
+    if not (config.template_path or config.templates) or not (multimer or set(config.models) & set(TEMPLATE_MODELS)):
+        return settings
+    # As in ColabFold, templates take four cluster rows in all of a monomer's models.
+    # With --single-sequence, four are added first.
+    clusters = settings.clusters + MAX_TEMPLATES * (config.single_sequence - (not multimer))
+    if clusters < 1:
+        raise UsageError(
+            f"--max-msa {config.max_msa}: templates take {MAX_TEMPLATES} of the cluster rows, so give more"
+        )
+    return replace(settings, templates=True, clusters=clusters)
 
 
 def _cells(query: Query, searched: bool) -> int:

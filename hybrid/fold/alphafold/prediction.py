@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.fold.alphafold.settings import Rank
+from hybrid.fold.alphafold.settings import Rank, Settings
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Prediction:
         if rank == "ptm" or self.iptm is None:
             return 100 * self.ptm
         return 100 * self.iptm if rank == "iptm" else 80 * self.iptm + 20 * self.ptm
+
+    def is_enough(self, settings: Settings) -> bool:
+        return settings.stop_at_score is not None and self.ranking(settings.rank) >= settings.stop_at_score
 
     def pack(self) -> bytes:
         packed = io.BytesIO()

@@ -1,18 +1,22 @@
 """One pass through the network as a JAX program, and the ways in which it can be computed."""
 
 import contextlib
+import copy
 import importlib.util
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
+from alphafold.common.residue_constants import restype_order_with_x
 from alphafold.model import config as configs
-from alphafold.model import modules, modules_multimer
+from alphafold.model import folding, folding_multimer, modules, modules_multimer
+from alphafold.model.tf import data_transforms
 
 from hybrid.accelerators.environment import UNIFIED_MEMORY_FACTOR
 from hybrid.accelerators.selfcheck import default_jax_device
@@ -48,6 +52,9 @@ class Architecture(NamedTuple):
     extra_blocks: int = 4
     layers: Layers = "plain"
     subbatch: int = LEAST_SUBBATCH
+    templates: bool = False
+    """Whether a monomer network has template layers. The multimer always has."""
+    dropout: bool = False
 
 
 class Device(NamedTuple):
@@ -117,12 +124,12 @@ def one_pass(
     forward = hk.transform(lambda inputs: module(config)(inputs, is_training=False))
 
     def fold(key: jax.Array, batch: Batch, previous: Batch) -> tuple[Batch, Batch]:
-        with warnings.catch_warnings(), substituted(architecture.layers):
+        with warnings.catch_warnings(), substituted(architecture.layers), hk.intercept_methods(_place_unknown):
             # The multimer asks for int64 indices, and does as well with int32.
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
             result = forward.apply(parameters, key, {**batch, "prev": dict(previous)})
         result |= result["structure_module"]
-        kept = ("final_atom_positions", "final_atom_mask", "plddt", "predicted_aligned_error", "ptm", "iptm", "tol")
+        kept = ("positions", "final_atom_mask", "plddt", "predicted_aligned_error", "ptm", "iptm", "tol")
         state = {name: array.astype(jnp.float16) for name, array in result["prev"].items()}
         return {name: result[name] for name in kept if name in result}, state
 
@@ -133,12 +140,40 @@ def one_pass(
     return [jax.tree.map(lambda array, row=row: array[row], stacked) for row in range(len(proteins))]
 
 
+def _place_unknown(method: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
+    """AlphaFold gives an unknown residue a frame but no atoms. This adds `positions`, in which it has alanine's.
+
+    They are not recycled, so every other atom stays where AlphaFold puts it.
+    """
+    is_head = isinstance(context.module, folding.StructureModule | folding_multimer.StructureModule)
+    if not is_head or context.method_name != "__call__":
+        return method(*args, **kwargs)
+    representations, batch, *rest = args
+    unknown = batch["aatype"] == restype_order_with_x["X"]
+    alanine = data_transforms.make_atom14_masks({"aatype": np.array([restype_order_with_x["A"]], np.int32)})
+    changed = {name: jnp.where(unknown, row.T, batch[name].T).T for name, row in alanine.items() if name in batch}
+    made = method(representations, batch | changed, *rest, **kwargs)
+    positions = made["final_atom_positions"]
+    return made | {"positions": positions, "final_atom_positions": jnp.where(unknown[:, None, None], 0, positions)}
+
+
+def _unfused_pointwise(method: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
+    """A monomer's attention over its templates, the only one with no gate, has one query. The kernel's tile has 64."""
+    module: Any = context.module
+    if isinstance(module, modules.Attention) and context.method_name == "__call__" and not module.config.gating:
+        module.global_config = copy.deepcopy(module.global_config)
+        module.global_config.use_pallas = False
+    return method(*args, **kwargs)
+
+
 def substituted(layers: Layers) -> contextlib.AbstractContextManager[Any]:
-    return hk.intercept_methods(layouts.substitute) if layers == "layouts" else contextlib.nullcontext()
+    interceptor = {"layouts": layouts.substitute, "fused": _unfused_pointwise}.get(layers)
+    return hk.intercept_methods(interceptor) if interceptor else contextlib.nullcontext()
 
 
 def model_config(architecture: Architecture) -> Any:
-    config = configs.model_config(model_name(3, architecture.multimer)).model
+    config = configs.model_config(model_name(1 if architecture.templates else 3, architecture.multimer)).model
+    config.global_config.eval_dropout = architecture.dropout
     config.calc_extended_ptm = False
     config.global_config.bfloat16 = architecture.bfloat16
     config.global_config.use_pallas = architecture.layers == "fused"

@@ -8,12 +8,14 @@ from hybrid.pipelines import stored_as
 MAX_LENGTH = 4000
 # A PDB file names a chain with one letter or digit.
 MAX_CHAINS = 62
+# The other three monomer models were trained without templates.
+TEMPLATE_MODELS = (1, 2)
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Rank = Literal["auto", "plddt", "ptm", "iptm", "multimer"]
 
 
-@stored_as("hybrid.fold.alphafold.settings:Settings")
+@stored_as("hybrid.fold.alphafold.settings:Settings", added=["templates", "dropout", "stop_at_score", "rank"])
 @dataclass(frozen=True)
 class Settings:
     multimer: bool
@@ -25,6 +27,14 @@ class Settings:
     tolerance: float
     """Recycling ends once the CA distances change by less than this, in Å."""
     precision: Precision = "auto"
+    templates: bool = False
+    dropout: bool = False
+    stop_at_score: float | None = None
+    rank: Rank = "auto"
+    """The measure that `stop_at_score` is on."""
+
+    def reads_templates(self, model: int) -> bool:
+        return self.templates and (self.multimer or model in TEMPLATE_MODELS)
 
     @property
     def family(self) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from hybrid.fold.alphafold.settings import Settings
 from hybrid.fold.msa import Msa
 from hybrid.fold.search.stages import Aligned
 from hybrid.fold.store import pack
+from hybrid.fold.templates.template import Template
 from hybrid.pipelines import Artifacts, Context, Failed, Split
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ class SeedRun:
     bucket: int
     seed: int
     models: dict[int, str]
+    templates: dict[str, tuple[Template, ...]] = field(default_factory=dict)
+    later: dict[int, dict[int, str]] = field(default_factory=dict)
+    """Under a score to stop at: the `models` of each further seed, to run until the score is reached."""
 
 
 class SplitBySeed:
@@ -38,7 +42,10 @@ class SplitBySeed:
 
 
 def _seed_runs(order: Order) -> list[SeedRun]:
-    return [SeedRun(order.settings, order.bucket, seed, models) for seed, models in order.missing.items()]
+    runs = [SeedRun(order.settings, order.bucket, *seed, order.templates) for seed in order.missing.items()]
+    if runs and order.settings.stop_at_score is not None:
+        return [replace(runs[0], later={run.seed: run.models for run in runs[1:]})]
+    return runs
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,16 @@ class Featurized:
         settings = self.features.settings
         return self.run.bucket, settings.clusters, self.features.depth * settings.multimer
 
+    def next_seed(self) -> "Featurized":
+        (seed, models), *later = self.run.later.items()
+        return Featurized(replace(self.run, seed=seed, models=models, later=dict(later)), self.features.with_seed(seed))
+
 
 class Featurize:
     def __call__(self, batch: list[tuple[SeedRun, Msa]]) -> list[Featurized]:
         from hybrid.fold.alphafold.features import make_features
 
-        return [Featurized(run, make_features(msa, run.settings, run.seed)) for run, msa in batch]
+        return [Featurized(run, make_features(msa, run.settings, run.seed, run.templates)) for run, msa in batch]
 
 
 @dataclass
@@ -97,9 +108,18 @@ class Predict:
         uploads = [self.helper.submit(self._upload, stack, bucket) for stack in stacks]
         results: list[Future[Artifacts | Failed]] = []
         for stack in stacks:
-            made = self._fold(stack, bucket, size, uploads.pop(0))
-            results += [self.helper.submit(_packed, *pair) for pair in zip(stack, made, strict=True)]
+            for item, made in zip(stack, self._fold(stack, bucket, size, uploads.pop(0)), strict=True):
+                results.append(self.helper.submit(_packed, item, self._fold_later_seeds(item, made, size)))
         return [result.result() for result in results]
+
+    def _fold_later_seeds(
+        self, item: Featurized, made: "list[Prediction] | Failed", size: int
+    ) -> "list[Prediction] | Failed":
+        while item.run.later and not isinstance(made, Failed) and not made[-1].is_enough(item.run.settings):
+            item = item.next_seed()
+            (more,) = self._fold([item], item.run.bucket, size)
+            made = more if isinstance(more, Failed) else made + more
+        return made
 
     def _upload(self, items: list[Featurized], length: int) -> "list[Inputs]":
         return [self.uploader.upload(item.features, length) for item in items]
@@ -112,8 +132,7 @@ class Predict:
             # A prefetch can run out of memory while the previous protein is on the device, so it is retried.
             is_ahead = upload and not upload.exception()
             proteins = (upload if upload and is_ahead else self.helper.submit(self._upload, items, padded)).result()
-            by_model = [self._predict(proteins, model, size) for model in items[0].run.models]
-            return [list(predictions) for predictions in zip(*by_model, strict=True)]
+            return [*self._run_models(proteins, list(items[0].run.models), size)]
         except (HybridError, UsageError) as error:
             failed = Failed(str(error))
         except Exception as error:
@@ -124,6 +143,17 @@ class Predict:
             if size == 1 and padded > length:
                 return self._fold(items, length, 1)
         return [failed] if size == 1 else [self._fold([item], padded, 1)[0] for item in items]
+
+    def _run_models(self, proteins: "list[Inputs]", models: list[int], size: int) -> "list[list[Prediction]]":
+        """A protein leaves the stack once it reaches the score to stop at."""
+        made: list[list[Prediction]] = [[] for _ in proteins]
+        settings, rows = proteins[0].features.settings, list(range(len(proteins)))
+        for model in models:
+            for row, prediction in zip(rows, self._predict([proteins[row] for row in rows], model, size), strict=True):
+                made[row].append(prediction)
+            if not (rows := [row for row in rows if not made[row][-1].is_enough(settings)]):
+                break
+        return made
 
     def _predict(self, proteins: "list[Inputs]", model: int, size: int) -> "list[Prediction]":
         """A tuned path that passed its check may still fail on a real shape."""
@@ -147,4 +177,5 @@ class Predict:
 def _packed(item: Featurized, made: "list[Prediction] | Failed") -> Artifacts | Failed:
     if isinstance(made, Failed):
         return made
-    return Artifacts({item.run.models[prediction.model]: pack(prediction.pack()) for prediction in made}, made)
+    names = {item.run.seed: item.run.models} | item.run.later
+    return Artifacts({names[each.seed][each.model]: pack(each.pack()) for each in made}, made)
