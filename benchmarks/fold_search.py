@@ -115,7 +115,22 @@ def prebuilt(args):
         fresh(work / "hand").mkdir()
         steps = (
             ["createdb", fasta, "q"],
-            ["search", "q", index / "db", "r", "tmp", "-s", 7.5, "--max-seqs", 10_000, "-e", 1e-4, "-a", "--threads", 1],
+            [
+                "search",
+                "q",
+                index / "db",
+                "r",
+                "tmp",
+                "-s",
+                7.5,
+                "--max-seqs",
+                10_000,
+                "-e",
+                1e-4,
+                "-a",
+                "--threads",
+                1,
+            ],
             ["convertalis", "q", index / "db", "r", "r.tsv", "--format-output", columns, "--threads", 1],
         )
         times = [timed("mmseqs", *step, cwd=work / "hand") for step in steps]
@@ -129,12 +144,18 @@ def prebuilt(args):
 
 def fasta(args):
     path, proteins = queries(args.work, 4)
+    (orphan := args.work / "orphan.fasta").write_bytes(
+        b">orphan\n" + residues(np.random.default_rng(99), LENGTH).tobytes()
+    )
     for size in (args.fasta_mb, 10 * args.fasta_mb):
         db = database(args.work / f"plain-{size}.fasta.gz", size * 1e6, proteins, 20 * size)
         fresh(args.work / "cache")
         show(f"{size} MB, first run", **search(args.work, path, db), homologs=homologs(args.work))
         show(f"{size} MB, parsed before", **search(args.work, path, db))
-    show("start-up", **search(args.work, path, db, cached=True))
+        # The families grow with the database, and so does the memory for their hits.
+        fresh(args.work / "cache")
+        show(f"{size} MB, first run, no homologs", **search(args.work, orphan, db))
+    show("start-up", **search(args.work, orphan, db, cached=True))
 
 
 def simulation(args):
@@ -156,8 +177,8 @@ def simulation(args):
         }
         models = {name: StageModel(Service(calls), 5.0, calls[0].outputs) for name, calls in samples.items()}
         models["search"].keys = itertools.cycle(range(shards))
-        # Loading a shard is time lost, and does not count as busy.
-        models["search"].service.overhead = 0.6 * 18 * 60 / shards
+        # Loading a shard costs about as much as a query, and does not count as busy.
+        models["search"].service.overhead = 0.9 * 18 * 60 / shards
         nodes = tuple(Node(0, 128 << 30, 32, 38 << 30, str(number)) for number in range(cores // 32))
         placed = dataclasses.replace(allocate(graph, Machine(cores, nodes)), node_cores={})
         simulator = Simulator(graph, placed, models, DriverCosts(5, 0.01, 0.002, 0.001), Crowding(1, cores))

@@ -17,6 +17,7 @@ import pandas as pd
 import pytest
 
 from hybrid.pipelines import Artifacts, Failed, HybridError, Many, Pipeline, Split, UsageError
+from hybrid.pipelines.scheduler import joins
 from hybrid.runs import journal
 
 INLINE = {"executor": "inline", "out": "out"}
@@ -192,6 +193,13 @@ def test_a_cached_stage_is_not_started_after_an_edit_of_a_later_one(executor):
     assert run(10, "c", (1, 2, 3)) == ([10, 20, 30], 1, 1)
     assert run(7, "c") == ([7, 14], 2, 1)
     assert run(7, "c", seed=1)[1] == run(7, "c", force=True)[1] == 2
+
+
+def test_a_cached_part_is_not_computed_again_in_the_same_run(monkeypatch):
+    monkeypatch.setattr(joins, "_REMEMBERED_BYTES", 0)
+    pipeline = Pipeline("p", window=1).map(lambda word: Split(word), "spell").map(str.upper, "costly", cache=True)
+    run = pipeline.map(lambda joined: "".join(joined.parts), join="spell").run(["ab", "bc", "ca"], **INLINE)
+    assert (run.results, run.summary["stages"]["costly"]["items"]) == (["AB", "BC", "CA"], 3)
 
 
 def test_a_cache_sees_the_file_that_an_item_names():

@@ -48,7 +48,7 @@ class SearchPlan:
 
     def discard_progress(self, folder: Path) -> None:
         """Once every query has its alignment, the shards' hits are of no more use."""
-        if not self._config.dry_run:
+        if not (self._config.dry_run or self._config.limit):
             (folder / _SAVED_PROGRESS).unlink(missing_ok=True)
 
 

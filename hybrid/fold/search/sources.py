@@ -125,6 +125,8 @@ def _prebuilt(config: SearchConfig, session: RunSession[Any], found: list[Prebui
             raise UsageError(f"--gpu-search: {database.path} is not padded; build it with hybrid index --gpu")
         if database.is_padded and not session.on_cluster:
             mmseqs.require_padding(f"the padded database {database.path}")
+        if Path(f"{database.path}_aln.dbtype").exists():
+            say(f"warning: {database.path} holds only representatives; for ColabFold's search, give --db its folder")
     databases = {database.digest(config.quiet): database for database in found}
     unindexed = [database for database in found if not (database.has_kmers or config.gpu_search)]
     batch = QUERIES_PER_READING["mmseqs2"] if unindexed else _QUERIES_PER_INDEXED_SEARCH
