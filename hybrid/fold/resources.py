@@ -48,11 +48,8 @@ class AlphaFoldResources:
     def _replicas(self, machine: Machine) -> int:
         """One for each GPU. On CPUs, replicas scale better than threads, until the work or the memory runs out."""
         fitting = sum(max(node.memory - self._reserved, 0) // self.predict["memory"] for node in machine.nodes)
-        return int(
-            max(
-                1, min(self.plan.seed_runs, fitting, machine.gpus - self._search_gpus if machine.gpus else machine.cpus)
-            )
-        )
+        places = machine.gpus - self._search_gpus if machine.gpus else machine.cpus
+        return int(max(1, min(self.plan.seed_runs, fitting, places)))
 
     def _threads(self, machine: Machine) -> int:
         return 1 if machine.gpus else max(1, machine.cpus // max(self._replicas(machine), len(machine.nodes)))

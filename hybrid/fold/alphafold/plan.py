@@ -98,7 +98,11 @@ class Plan:
                 compiled=costs.loading,
             )
         self.feature_bytes = max(
-            (self._feature_bytes(query, config.searches or bool(query.chain_a3ms)) for query in queries), default=0
+            (
+                self._feature_bytes(query, len(config.db) or int(config.searches or bool(query.chain_a3ms)))
+                for query in queries
+            ),
+            default=0,
         )
         """The most that one item's features take. For a compressed A3M file it is an estimate."""
         self.stack = self.batch = 1
@@ -111,9 +115,9 @@ class Plan:
             # With two stacks in a call, one is uploaded while the other runs. A short run balances better with one.
             self.batch = self.stack * (2 if each >= 8 * self.stack else 1)
 
-    def _feature_bytes(self, query: Query, searched: bool) -> int:
+    def _feature_bytes(self, query: Query, databases: int) -> int:
         """An upper bound: a residue, deletions and two masks per alignment cell, each pass's sample, and atom data."""
-        settings, cells = self._settings[len(query.chains) > 1], _cells(query, searched)
+        settings, cells = self._settings[len(query.chains) > 1], _cells(query, databases)
         sample = min(cells, settings.clusters * query.length) + 4 * (
             cells // query.length + settings.clusters + settings.extra
         )
@@ -177,11 +181,12 @@ def _settings(config: FoldConfig, multimer: bool) -> Settings:
     return replace(settings, templates=True, clusters=clusters)
 
 
-def _cells(query: Query, searched: bool) -> int:
+def _cells(query: Query, databases: int) -> int:
     """The alignment's rows × columns. A complex has a block of rows for each distinct chain, and a paired block."""
     blocks = len(set(query.chains)) + (len(set(query.chains)) > 1)
     if not query.a3m:
-        return blocks * query.length * (1 + searched * (MAX_HITS if len(query.chains) == 1 else _COMPLEX_ROWS))
+        rows = databases * MAX_HITS if len(query.chains) == 1 else bool(databases) * _COMPLEX_ROWS
+        return blocks * query.length * (1 + rows)
     with contextlib.suppress(OSError):  # It is reported when the file is read.
         size = query.a3m.stat().st_size * (1 if query.a3m.suffix.lower() == ".a3m" else _USUAL_COMPRESSION)
         # The file has each chain once, however many copies there are.

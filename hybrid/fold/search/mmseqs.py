@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from hybrid.errors import UsageError
+from hybrid.errors import HybridError, UsageError
 from hybrid.fold.inputs.files import clean_header
 from hybrid.fold.search.colabfold_program import has_gpu_search, run_mmseqs
 from hybrid.fold.search.database import CHUNK_CHARACTERS, Chunk
@@ -59,7 +59,10 @@ def search_prebuilt(queries: Sequence[str], database: Path, indexed: bool, threa
         for path in database.parent.iterdir():
             if path.name.startswith(database.name):
                 Path(name, f"targets{path.name.removeprefix(database.name)}").symlink_to(path)
-        found = _search(Path(name), queries, "targets.idx" if indexed else "targets", threads, 0.0, gpu)
+        try:
+            found = _search(Path(name), queries, "targets.idx" if indexed else "targets", threads, 0.0, gpu)
+        except HybridError as error:
+            raise HybridError(f"cannot search {database}: {error}") from None
     return [ShardHits(tuple(hits)) for hits in found]
 
 

@@ -161,7 +161,7 @@ def _check_disk(fasta: Path, folder: Path, kmers: bool, quiet: bool) -> None:
     size, free = text_bytes(fasta), shutil.disk_usage(folder.parent).free
     plain = (_DISK_PER_BYTE + _COPY_PER_BYTE) * size
     needed = (_DISK_PER_BYTE + _INDEX_PER_BYTE) * size + _TABLE_BYTES[size > _SEVEN_MERS_FROM] if kmers else plain
-    figures = f"{folder} needs about {needed / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB are free"
+    figures = f"{folder} needs about {max(needed / 1e9, 0.1):,.1f} GB of disk, and {free / 1e9:,.1f} GB are free"
     if needed > free:
         less = f", or --no-kmers for {plain / 1e9:,.1f} GB and a slower search" * kmers
         raise UsageError(f"{figures}: give --to a folder on a larger disk{less}")
