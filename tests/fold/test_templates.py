@@ -32,6 +32,7 @@ from hybrid.fold.templates.sources import read_sources
 from hybrid.fold.templates.stages import MatchTemplates
 from hybrid.fold.templates.structures import read_chains
 from hybrid.pipelines import Context
+from tests.fold import msa_server
 
 UBIQUITIN = "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG"
 PROTEIN_G = "MTYKLILNGKTLKGETTTEAVDAATAEKVFKQYANDNGVDGEWTYDDATKTFTVTE"
@@ -279,6 +280,16 @@ def family(query):
     return Msa((query,), (Alignment(query, ("h",) * 20, tuple(rows)),))
 
 
+def test_padding_adds_residues_with_no_atoms_and_no_templates():
+    features = make_features(family(CAGE), SINGLE, 0, {CAGE: matched(CAGE, pdb(HAIRPIN, CAGE, CAGE))})
+    padded = Uploader().upload(features, 23).arrays
+    assert padded["template_mask"].tolist() == [1, 1, 0, 0]
+    for name in ("aatype", "all_atom_positions", "all_atom_masks", "pseudo_beta", "pseudo_beta_mask"):
+        within, beyond = np.split(padded[f"template_{name}"], [20], axis=1)
+        np.testing.assert_array_equal(within, features.arrays[f"template_{name}"])
+        assert beyond.shape[:2] == (4, 3) and not beyond.any()
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("quick_compiles")
 def test_with_a_template_dropout_and_an_unknown_residue_a_monomer_is_what_alphafolds_runner_predicts(tmp_path, weights):
@@ -306,6 +317,29 @@ def test_with_a_template_dropout_and_an_unknown_residue_a_monomer_is_what_alphaf
     n, ca, c, cb, o = ours.positions[9, :5]
     bonds = np.linalg.norm([n - ca, c - ca, cb - ca, o - c], axis=1)
     assert bonds == pytest.approx([1.46, 1.53, 1.53, 1.23], abs=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_complex_is_folded_with_the_templates_that_a_server_finds(tmp_path, weights, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(msa_server, "PDB_CHAINS", {HAIRPIN: ["1new_B", "1old_B"]})
+    days = {"1new": "2022-02-02", "1old": "2011-01-01"}
+    monkeypatch.setattr(msa_server, "mmcif", lambda name: entry(CAGE, HAIRPIN, released=days[name]).encode())
+    (tmp_path / "q.fasta").write_text(f">q\n{HELIX}:{HAIRPIN}:{HELIX}\n")
+
+    def fold(server, day):
+        settings = {"msa_server": server.url, "alignment_cache": tmp_path / "cache", "executor": "inline"}
+        settings |= {"weights": weights, "models": 3, "recycles": 0, "max_msa": "4:8", "plots": False, "quiet": True}
+        settings |= {"templates": True, "max_template_date": day, "kernels": "tuned"}
+        folder = hybrid.fold.predict(tmp_path / "q.fasta", out=tmp_path / "run", **settings).folder
+        names = json.loads((folder / "models/q/q_template_domain_names.json").read_text())
+        return names, (folder / "structures/q.pdb").read_text()
+
+    with msa_server.serve() as server:
+        (names, structure), (no_names, without) = fold(server, "2021-09-30"), fold(server, "2001-01-01")
+    assert (names, no_names) == ({"A": [], "B": ["1old_B"], "C": []}, {"A": [], "B": [], "C": []})
+    assert structure != without
 
 
 @pytest.mark.long

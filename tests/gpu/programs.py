@@ -33,17 +33,20 @@ def alphafold_inputs(length, settings):
 
 
 @cache
-def alphafold_parameters(multimer):
-    flat = {name: np.empty(shape, np.float32) for name, shape in random_parameters.layout(3, multimer).items()}
+def alphafold_parameters(multimer, templates=False):
+    shapes = random_parameters.layout(1 if templates else 3, multimer)
+    flat = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
     return on_card(utils.flat_params_to_haiku(flat, fuse=True, to_jnp=False))
 
 
 def alphafold(length, settings=MONOMER, tuned=True, stack=1, device=H100):
     batch = jax.eval_shape(partial(alphafold_inputs(length, settings).batch, 0))
     plain = program.Architecture(settings.multimer, settings.clusters, settings.extra, bfloat16=True)
+    plain = plain._replace(templates=settings.templates, dropout=settings.dropout)
     each = on_card((jax.random.PRNGKey(0), batch, jax.eval_shape(partial(program.blank_state, length))))
     way = device.architectures(plain, length, tuned, stack)[0]
-    return cost(program.one_pass, way, alphafold_parameters(settings.multimer), *([part] * stack for part in each))
+    parameters = alphafold_parameters(settings.multimer, settings.templates)
+    return cost(program.one_pass, way, parameters, *([part] * stack for part in each))
 
 
 def alphafold_batch(settings):
@@ -101,6 +104,7 @@ PROGRAMS = {
     "monomer, unfused": partial(alphafold, 256, device=H100._replace(has_fused_kernels=False)),
     "monomer, 3,000 residues": partial(alphafold, 3000),
     "monomer, stacked": partial(alphafold, 100, dataclasses.replace(MONOMER, clusters=1, extra=1), stack=4),
+    "monomer, templates": partial(alphafold, 256, dataclasses.replace(MONOMER, clusters=508, templates=True)),
     "multimer": partial(alphafold, 256, MULTIMER),
     "multimer, 3,000 residues": partial(alphafold, 3000, MULTIMER),
     "monomer's batch": partial(alphafold_batch, MONOMER),

@@ -184,4 +184,7 @@ def model_config(architecture: Architecture) -> Any:
     trunk.evoformer_num_block, trunk.extra_msa_stack_num_block = architecture.blocks, architecture.extra_blocks
     if architecture.multimer:
         trunk.num_msa, trunk.num_extra_msa = architecture.clusters, architecture.extra
+    else:
+        # It counts pairs of residues, so AlphaFold's own figure would take more kernel launches than the whole trunk.
+        trunk.template.subbatch_size *= architecture.subbatch // LEAST_SUBBATCH
     return config
