@@ -129,7 +129,7 @@ class Bench:
         settings += ["--skip-output", "plots", "--host-url", f"http://127.0.0.1:{self.closed_port.getsockname()[1]}"]
         seconds = self.timed([*program, inputs, out, "--data", self.weights, *settings], cache)
         # It exits with 0 even if every query failed.
-        assert len(list(out.glob("*.pdb"))) >= (len(list(inputs.iterdir())) if inputs.is_dir() else 1)
+        assert len(list(out.glob("*.pdb"))) == len(models) * (len(list(inputs.iterdir())) if inputs.is_dir() else 1)
         return seconds
 
     def compare(self, row, name, msa, precision, ours=(), theirs=(), models=(3,)):

@@ -13,6 +13,7 @@ from alphafold.model import config as configs
 from alphafold.model import model, utils
 
 from hybrid.errors import UsageError
+from hybrid.fold import FoldConfig
 from hybrid.fold.alphafold import compiles, stages
 from hybrid.fold.alphafold import features as featurizing
 from hybrid.fold.alphafold.buckets import choose_buckets, operations
@@ -20,12 +21,14 @@ from hybrid.fold.alphafold.features import make_features
 from hybrid.fold.alphafold.inputs import Uploader
 from hybrid.fold.alphafold.network import Network
 from hybrid.fold.alphafold.parameters import parameters_id
-from hybrid.fold.alphafold.plan import Order
+from hybrid.fold.alphafold.plan import Order, Plan
 from hybrid.fold.alphafold.program import Architecture, Device
 from hybrid.fold.alphafold.settings import MONOMER, MULTIMER
+from hybrid.fold.inputs.query import Query
 from hybrid.fold.msa import Alignment, Msa
 from hybrid.fold.search.pairing import pair
 from hybrid.fold.search.stages import Aligned
+from hybrid.fold.store import Recipe, Store, pack
 from hybrid.pipelines import Context
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
@@ -257,6 +260,31 @@ def test_a_query_stops_at_the_first_pass_that_reaches_the_score_whatever_shares_
             assert [(made.seed, made.model) for made in stored.predictions(done.result)] == steps[: last // 2 + 1]
             ends.add(last)
     assert {0, 7} < ends, ends
+
+
+def test_a_resumed_query_needs_only_what_comes_before_a_stored_prediction_that_reaches_the_score(
+    network, weights, tmp_path
+):
+    made, query = predict(network, make_features(monomer(), SINGLE, seed=1), model=1), Query("q", "", (CAGE,))
+    store = Store(tmp_path, Recipe(), None)
+    (tmp_path / "store").mkdir()
+
+    def missing(score):
+        config = FoldConfig(weights=weights, single_sequence=True, models=(1, 3), seeds=3, stop_at_score=score)
+        plan, slot = Plan(config, [query], on_gpu=False, replicas=1), store.slot(query, None)
+        (tmp_path / plan.order(query, slot, store).missing[1][1]).write_bytes(pack(made.pack()))
+        return {seed: list(models) for seed, models in plan.order(query, slot, store).missing.items()}
+
+    assert missing(made.ranking() - 1) == {0: [1, 3]}
+    assert missing(made.ranking() + 1) == {0: [1, 3], 1: [3], 2: [1, 3]}
+
+
+def test_with_dropout_no_query_is_padded(weights, tmp_path):
+    queries, store = [Query("q", "", (chain,)) for chain in (CAGE, HELIX)], Store(tmp_path, Recipe(), None)
+    for dropout, buckets in ((False, 1), (True, 2)):
+        config = FoldConfig(weights=weights, single_sequence=True, models=(3,), use_dropout=dropout)
+        plan = Plan(config, queries, on_gpu=False, replicas=1)
+        assert len({plan.order(query, store.slot(query, None), store).bucket for query in queries}) == buckets
 
 
 def test_an_unknown_residue_of_a_complex_gets_a_backbone_and_cb(network):

@@ -26,7 +26,7 @@ _ATOM_SYNONYMS = {("M", "SE"): "SD", ("I", "CD"): "CD1"}
 _LONGEST_LOOP = 100
 # In Å. Consecutive CA atoms are 3.8 apart.
 _CHAIN_BREAK = 4.3
-_MMCIF_START = re.compile(r"^\s*data_", re.IGNORECASE | re.MULTILINE)
+_MMCIF_START = re.compile(r"^[ \t]*data_", re.IGNORECASE | re.MULTILINE)
 _MMCIF_DATES = ("_pdbx_audit_revision_history.revision_date", "_database_PDB_rev.date")
 _PDB_DATE = re.compile(r"^REVDAT.{7}(\d\d-[A-Z]{3}-\d\d)", re.MULTILINE)
 
