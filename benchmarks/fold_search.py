@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -74,13 +75,18 @@ def database(path, size, proteins, homologs):
 
 
 def timed(*command, **options):
-    began = time.perf_counter()
+    """The peak is the first process's own. The kernel's account of a child starts from its parent's size."""
+    began, peak = time.perf_counter(), 0
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **options)
-    _, status, usage = os.wait4(process.pid, 0)
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        time.sleep(0.05)
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(found[1])
+    _, status, usage = ended
     if status:
         raise SystemExit(f"failed: {command}")
-    wall, cpu = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
-    return {"wall": round(wall, 1), "cpu": round(cpu, 1), "peak_mb": usage.ru_maxrss >> 10}
+    seconds = {"wall": time.perf_counter() - began, "cpu": usage.ru_utime + usage.ru_stime, "user": usage.ru_utime}
+    return {kind: round(value, 1) for kind, value in seconds.items()} | {"peak_mb": peak >> 10}
 
 
 def fresh(path):
@@ -134,7 +140,7 @@ def prebuilt(args):
             ["convertalis", "q", index / "db", "r", "r.tsv", "--format-output", columns, "--threads", 1],
         )
         times = [timed("mmseqs", *step, cwd=work / "hand") for step in steps]
-        hand = {kind: round(sum(step[kind] for step in times), 1) for kind in ("wall", "cpu")}
+        hand = {kind: round(sum(step[kind] for step in times), 1) for kind in ("wall", "cpu", "user")}
         show("mmseqs by hand", **hand, homologs=len((work / "hand/r.tsv").read_text().splitlines()))
         ours = search(work, fasta, index)
         show("hybrid", **ours, homologs=homologs(work))
@@ -200,7 +206,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--prebuilt-mb", type=int, default=1000)
     parser.add_argument("--fasta-mb", type=int, default=40, help="the smaller file's text")
-    parser.add_argument("--repeats", type=int, default=2, help="for prebuilt")
+    parser.add_argument("--repeats", type=int, default=5, help="for prebuilt")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     os.environ["HYBRID_CACHE"] = str(args.work / "cache")
