@@ -71,6 +71,8 @@ bench-rl: data .venv/bench.installed
 bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
 	$(BIN)/python benchmarks/fold.py runs/bench-fold --colabfold $(COLABFOLD)/bin/colabfold_batch \
 		--data "$(DATA)/fold" --sample 4 --proteins 72
+	$(BIN)/python benchmarks/fold_search.py runs/bench-fold-search
+	$(BIN)/python benchmarks/fold_colabfold_search.py runs/bench-fold-colabfold --colabfold $(COLABFOLD)/bin
 
 bench-draft: data .venv/bench.installed
 	$(BIN)/python benchmarks/draft.py "$(DATA)/fold" --db "$(DATA)/fold/databases/pfam_homologs.fasta.gz"
