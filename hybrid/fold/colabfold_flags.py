@@ -15,7 +15,7 @@ INSTEAD = {
     "--host-url": "use --msa-server URL",
     "--custom-template-path": "use --template-path PATH",
     "--custom-template-cache-path": "leave it out: --template-path builds no database",
-    "--max-template-hits": "leave it out: the best 20 hits are considered",
+    "--max-template-hits": "leave it out: the best four of 20 hits are used",
     **dict.fromkeys(("--pdb-hit-file", "--local-pdb-path"), _PDB_HITS),
     "--data": "use --weights DIR",
     "--num-recycle": "use --recycles N",

@@ -130,7 +130,7 @@ def one_pass(
             result = forward.apply(parameters, key, {**batch, "prev": dict(previous)})
         result |= result["structure_module"]
         kept = ("positions", "final_atom_mask", "plddt", "predicted_aligned_error", "ptm", "iptm", "tol")
-        state = {name: array.astype(jnp.float16) for name, array in result["prev"].items()}
+        state = {name: array.astype(previous[name].dtype) for name, array in result["prev"].items()}
         return {name: result[name] for name in kept if name in result}, state
 
     proteins = list(zip(keys, batches, states, strict=True))
