@@ -2,8 +2,7 @@
 
 from hybrid.cli.flags import parse
 from hybrid.rl.evaluation import EvalConfig, evaluate
-
-_UNITS = {"velocity_error": " m/s", "turn_error": " rad/s"}
+from hybrid.rl.report import UNITS
 
 
 def main(argv: list[str]) -> int:
@@ -15,10 +14,10 @@ def main(argv: list[str]) -> int:
         "return": f"{result.episode_return:.1f} +/- {result.return_std:.1f}",
         "length": f"{result.episode_length:.0f} steps",
         "survival": f"{result.survival:.0%}",
-        **{name.replace("_", " "): f"{value:.3f}{_UNITS.get(name, '')}" for name, value in result.measures.items()},
+        **{name.replace("_", " "): f"{value:.3f}{UNITS.get(name, '')}" for name, value in result.measures.items()},
         **({"diverged": result.diverged} if result.diverged else {}),
         **({"video": config.video} if config.video else {}),
     }
     for name, value in lines.items():
-        print(f"{name + ':':<16}{value}")
+        print(f"{name + ':':<{max(16, 2 + max(map(len, lines)))}}{value}")
     return 0

@@ -16,7 +16,7 @@ commands:
 {pipelines}
   run FILE.py:NAME    run a pipeline of your own; module:NAME works too
   eval RUN            score a trained policy
-  report RUN          write a run's report.html, also while it is live
+  report RUN...       write a run's report.html, also while it is live, or compare runs
   plan RUN            predict a run on other hardware
   submit -- run ...   send a run to a Ray cluster, and bring back its outputs
   download NAME       fetch AlphaFold2's parameters or a sequence database

@@ -14,6 +14,7 @@ class Command:
         run: Takes that config, prints the results and returns the exit code.
         description: For `--help`.
         section: Makes the pipeline's part of the report, for `hybrid report`. See `Pipeline.describe`.
+        compare: Makes the HTML for `hybrid report RUN RUN…`, from a `Subject` for each run.
         rewrite_flags: Changes the command line before it is parsed.
 
     A job is sent the file or folder of every setting that is a `Path`. These name the exceptions:
@@ -34,6 +35,7 @@ class Command:
     run: Callable[[Any], int]
     description: str | None = None
     section: Callable[[Any], str] | None = None
+    compare: Callable[[Sequence[Any]], str] | None = None
     rewrite_flags: Callable[[list[str]], list[str]] = list
     outputs: Sequence[str] = ()
     on_cluster: Sequence[str] = ()

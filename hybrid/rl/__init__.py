@@ -3,18 +3,23 @@
 from hybrid.rl.config import RLConfig
 from hybrid.rl.evaluation import Evaluation, evaluate
 from hybrid.rl.exported import ExportedPolicy
-from hybrid.rl.tasks.task import ActionSpace, MujocoTask, Task, TaskSetup
+from hybrid.rl.tasks import terms
+from hybrid.rl.tasks.composed import TermTask
+from hybrid.rl.tasks.task import ActionSpace, Marker, MujocoTask, Task, TaskSetup
 from hybrid.rl.training import Training, train
 
 __all__ = [
     "ActionSpace",
     "Evaluation",
     "ExportedPolicy",
+    "Marker",
     "MujocoTask",
     "RLConfig",
     "Task",
     "TaskSetup",
+    "TermTask",
     "Training",
     "evaluate",
+    "terms",
     "train",
 ]

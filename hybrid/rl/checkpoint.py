@@ -1,7 +1,7 @@
 """The checkpoint: a safetensors file of arrays and one JSON record. Loading it runs no code."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,16 @@ class Checkpoint:
     """The statistics of the latest episodes."""
     origin: dict[str, Any] = field(default_factory=dict)
     """What the run started from."""
+    best_return: float | None = None
+    """The highest of any checkpoint so far."""
 
     def rows(self) -> list[dict[str, float]]:
         return [dict(zip(self.columns, row, strict=True)) for row in self.history.tolist()]
+
+    def networks(self) -> "Checkpoint":
+        """All that --init needs, which leaves out the optimisers and the replay buffer."""
+        arrays = {name: array for name, array in self.learner.items() if name.startswith("modules/")}
+        return replace(self, learner=arrays, history=self.history[:0])
 
     def to_bytes(self) -> bytes:
         import safetensors.numpy
@@ -40,6 +47,7 @@ class Checkpoint:
             "columns": self.columns,
             "recent": self.recent,
             "origin": self.origin,
+            "best_return": self.best_return,
         }
         arrays = {f"learner/{name}": array for name, array in self.learner.items()}
         arrays |= {"history": self.history, "record": np.frombuffer(json.dumps(record).encode(), np.uint8)}
@@ -56,9 +64,8 @@ class Checkpoint:
                 raise UsageError(f"{place} has format {record['format_version']}, from a later release; upgrade hybrid")
             history = arrays.pop("history")
             learner = {name.removeprefix("learner/"): array for name, array in arrays.items()}
-            return cls(
-                record["preset"], learner, tuple(record["columns"]), history, record["recent"], record.get("origin", {})
-            )
+            later = record.get("origin", {}), record.get("best_return")
+            return cls(record["preset"], learner, tuple(record["columns"]), history, record["recent"], *later)
         except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise UsageError(f"{place} is damaged ({error}); put back a copy, or choose another --out") from error
 

@@ -3,6 +3,7 @@
 import math
 
 from hybrid.pipelines import Command
+from hybrid.rl.comparison import comparison
 from hybrid.rl.config import RLConfig
 from hybrid.rl.report import section
 from hybrid.rl.training import train
@@ -24,6 +25,7 @@ COMMAND = Command(
     run=run,
     description="Train a policy, and export it as ONNX.",
     section=section,
+    compare=comparison,
     models=["robot"],
     code=["task"],
 )

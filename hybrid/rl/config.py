@@ -20,6 +20,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "steps": (1, 2**53),
     "time_limit": (1e-3, math.inf),
     "checkpoint_every": (0.1, math.inf),
+    "keep_checkpoints": (0, 1000),
     "collectors": (1, 4096),
     "envs": (1, 65_536),
     "horizon": (1, 65_536),
@@ -60,9 +61,9 @@ class RLConfig(RunConfig):
     """A hyperparameter that is left as None comes from the task's preset."""
 
     task: Positional[str]
-    """A Gymnasium id such as HalfCheetah-v5; go2-walk, g1-walk or quadruped-walk; or your own FILE.py:Class."""
-    algo: Algorithm = "ppo"
-    """ppo is lock-step and repeatable. In appo, fastsac and flashsac, collectors run on while the learner trains."""
+    """A Gymnasium id such as HalfCheetah-v5; walk, go2-walk, g1-walk, g1-track or arm-push; or FILE.py:Class."""
+    algo: Literal["auto", Algorithm] = "auto"
+    """ppo is lock-step and repeatable; in the rest, collectors run on. auto is ppo; for walk and g1-track, fastsac."""
     steps: int | None = None
     """Environment steps, counting those before a resume. By default the preset's, or no end with a time limit."""
     time_limit: float | None = None
@@ -72,9 +73,19 @@ class RLConfig(RunConfig):
     backend: Backend = "mujoco"
     """The physics engine."""
     robot: Path | None = None
-    """An MJCF file to use in place of a walking task's own robot."""
-    warm_start: Path | None = None
-    """Begin from the networks in this run folder, as after a change of reward or robot."""
+    """An MJCF or URDF file: the robot for walk, or one to use in place of another task's own."""
+    motion: Path | None = None
+    """g1-track: the clip to follow, in CSV or NPZ."""
+    terrain: tuple[Literal["slopes", "stairs", "rough", "obstacles", "all"], ...] = ()
+    """Walk on generated ground of these kinds, with a height scan and a curriculum."""
+    terms: Path | None = None
+    """A YAML file of the task's settings. --dry-run lists them."""
+    set: tuple[str, ...] = ()
+    """One of the task's settings, as in rewards.tracking=2. Repeat it for several."""
+    init: Path | None = None
+    """Begin from the networks in this run or checkpoint, as after a change of reward, terrain or rate."""
+    keep_checkpoints: int = 3
+    """How many of the latest policies to keep in checkpoints/, beside the best."""
     device: Device = "auto"
     """Where the learner runs."""
     preset: Literal["auto", "cpu", "gpu"] = "auto"
@@ -157,6 +168,7 @@ class RLConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "algo", self.algorithm)
         for name, (least, most) in _RANGES.items():
             given = getattr(self, name)
             for value in given if isinstance(given, tuple) else [given]:
@@ -178,6 +190,10 @@ class RLConfig(RunConfig):
         if self.collectors and self.collectors % self.learners:
             raise UsageError(f"--collectors {self.collectors}: must be a multiple of --learners {self.learners}")
 
+    @property
+    def algorithm(self) -> Algorithm:
+        return ("fastsac" if self.task in ("walk", "g1-track") else "ppo") if self.algo == "auto" else self.algo
+
     def _check_algorithm(self) -> None:
         """A flag that would have no effect is refused."""
         own, other, owners = PPOSettings, SACSettings, "fastsac and flashsac"
@@ -195,7 +211,7 @@ class RLConfig(RunConfig):
 
     def settings(self, preset: Preset, cores: int = 1, tuned_as: str | None = None) -> Settings:
         """The preset, sized for `cores` collecting cores, with this config's overrides applied."""
-        defaults = preset_settings(tuned_as or self.task, self.algo, preset, cores, self.steps, self.envs)
+        defaults = preset_settings(tuned_as or self.task, self.algorithm, preset, cores, self.steps, self.envs)
         endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
         settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))
         for name, count in (("collectors", self.collectors or 1), ("learners", self.learners)):

@@ -13,7 +13,9 @@ from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.physics import Backend
 from hybrid.rl.report import evaluation_html
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
+from hybrid.rl.tasks.choices import as_assignments, read_choices
 from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.stored import stored_choices
 from hybrid.rl.tasks.task import Task
 
 _MOST_EPISODES = 4096
@@ -30,7 +32,13 @@ class EvalConfig:
     backend: Backend | None = None
     """The physics engine; by default the one that the policy was trained on."""
     robot: Path | None = None
-    """An MJCF file; by default the one that the policy was trained on."""
+    """An MJCF or URDF file; by default the one that the policy was trained on."""
+    motion: Path | None = None
+    """A clip; by default the one that the policy was trained on."""
+    terms: Path | None = None
+    """A YAML file of settings to change from those in policy.json."""
+    set: tuple[str, ...] = ()
+    """One such setting, as in terrain.kinds=stairs. Repeat it for several."""
     task: str | None = None
     """FILE.py:Class or package:Id, if the task is not built in; or another task to try the policy on."""
     seed: int = 0
@@ -72,7 +80,7 @@ class Evaluation:
 
 
 def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options: Any) -> Evaluation:
-    """Score a run's `policy.onnx` on the task that it was trained on, randomisation included.
+    """Score a run's `policy.onnx` on its task as `policy.json` has it, with randomisation and no curriculum.
 
     Args:
         run: The run folder.
@@ -84,7 +92,7 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
     >>> evaluate(training.folder, episodes=3).episodes
     3
     """
-    config = build_config(EvalConfig, {"run": run, **options})
+    config = build_config(EvalConfig, {"run": run, **options, "set": as_assignments(options.get("set", ()))})
     policy = ExportedPolicy(config.run)
     info = policy.info
     robot = config.robot or (Path(info["robot"]) if info.get("robot") else None)
@@ -94,6 +102,8 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
             f"read it, and pass --task {shlex.quote(info['task'])}"
         )
     source = find_task(task or info["task"], config.backend or info["backend"], robot)
+    choices = stored_choices(info, source.name, source.factory, read_choices(config.terms, config.set))
+    source = source.given(choices, config.motion or (Path(info["motion"]) if info.get("motion") else None))
     shapes, _ = inspect_task(source)
     sizes, trained = (shapes.obs_size, len(shapes.actions.low)), (info["observation_size"], info["action_size"])
     if sizes != trained:

@@ -5,8 +5,8 @@ from typing import Any
 
 from hybrid.errors import UsageError
 from hybrid.pipelines import Machine
-from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.config import RLConfig
+from hybrid.rl.init import Init
 from hybrid.rl.settings import PPOSettings, Preset, SACSettings, Settings
 from hybrid.rl.tasks.catalogue import TaskSource
 from hybrid.rl.tasks.task import Shapes
@@ -37,8 +37,7 @@ class Experiment:
     origin: dict[str, Any] = field(default_factory=dict)
     is_new_rate: bool = False
     """The learning rate has been changed since the checkpoint."""
-    networks: Checkpoint | None = None
-    """The networks to begin from, given by --warm-start."""
+    init: Init | None = None
 
     def identity(self) -> dict[str, Any]:
         """The settings that must stay the same for a checkpoint to be loaded."""

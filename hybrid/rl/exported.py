@@ -1,6 +1,7 @@
 """A trained policy, as a run folder holds it."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,16 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.rl.arrays import Array
+from hybrid.rl.policy import Policy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A policy is passed on without its run, and these may be paths on the machine that trained it.
+_LOCAL = ("task", "robot", "motion")
+
+
+def files(policy: Policy, description: Mapping[str, Any]) -> dict[str, bytes | str]:
+    metadata = {name: json.dumps(value) for name, value in description.items() if name not in _LOCAL}
+    return {"policy.onnx": policy.to_onnx(metadata), "policy.json": json.dumps(description, indent=2) + "\n"}
 
 
 class ExportedPolicy:

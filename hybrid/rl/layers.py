@@ -1,6 +1,6 @@
 """The layers of a trained network, as plain arrays. Each runs in numpy, and writes itself into an ONNX graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -28,7 +28,7 @@ class Graph:
         self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def to_bytes(self, obs_size: int, action_size: int) -> bytes:
+    def to_bytes(self, obs_size: int, action_size: int, metadata: Mapping[str, str]) -> bytes:
         """The last node gives the action."""
         from onnx import TensorProto, helper
 
@@ -39,6 +39,7 @@ class Graph:
         # Old versions on purpose: the runtimes on robots lag years behind.
         opsets = [helper.make_opsetid("", 13)]
         model = helper.make_model(graph, ir_version=7, opset_imports=opsets, producer_name="hybrid")
+        helper.set_model_props(model, dict(metadata))
         return bytes(model.SerializeToString())
 
 

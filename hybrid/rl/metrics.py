@@ -22,6 +22,11 @@ _COUNTS = ("steps", "updates", "diverged", "skipped_steps", "gradient_steps")
 _WRITE_EVERY = 2.0
 
 
+def is_of_a_term(column: str) -> bool:
+    """Whether it is one reward's mean per second, or the share of episodes that one termination ended."""
+    return column.startswith(("reward_", "ended_by_")) and column not in COLUMNS
+
+
 class MetricsLog:
     """Runs in the driver. `history` is the checkpoint's rows; any logged after that checkpoint are dropped."""
 

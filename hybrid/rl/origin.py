@@ -1,4 +1,4 @@
-"""What a run started from. Only a run with the same origin may resume a checkpoint; others can warm-start from it."""
+"""What a run started from. Only a run with the same origin may resume a checkpoint; others need --init."""
 
 import json
 from dataclasses import replace
@@ -7,21 +7,24 @@ from typing import Any
 
 import yaml
 
+from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.files import file_digest
 from hybrid.pipelines import content_id
-from hybrid.rl.checkpoint import Checkpoint, read_checkpoint
+from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.experiment import Experiment
 from hybrid.rl.exported import ExportedPolicy
+from hybrid.rl.init import Init
 from hybrid.rl.physics.linked import linked_files
-from hybrid.rl.tasks.catalogue import TaskSource
+from hybrid.rl.tasks.catalogue import TaskSource, inspect_task
 
 # Training changes these itself, so on a resumed run they would have no effect.
 _STARTING_VALUES = ("initial_std", "temperature")
+_FILES = ("robot", "motion")
 
 
 def resuming(experiment: Experiment, out: Path | None) -> Experiment:
-    """`experiment` with its origin, and its checkpoint or warm start. Raises UsageError if `out` holds another run."""
+    """`experiment` with its origin, and its checkpoint or --init. Raises UsageError if `out` holds another run."""
     config, checkpoint, origin = experiment.config, read_checkpoint(out) if out else None, _origin(experiment)
     if not out or not checkpoint:
         if out and (out / "policy.onnx").exists():
@@ -29,15 +32,16 @@ def resuming(experiment: Experiment, out: Path | None) -> Experiment:
                 f"--out {out}: it holds a policy but no checkpoint in state/, so training would replace it; "
                 "choose another folder"
             )
-        return replace(experiment, origin=origin, networks=_warm_start(experiment))
+        return replace(experiment, origin=origin, init=_init(experiment))
     earlier = checkpoint.origin or _first_format(out, origin, experiment)
     for name, value in origin.items():
-        is_unsaid = name in (*_STARTING_VALUES, "warm_start") and getattr(config, name) is None
+        is_unsaid = name in (*_STARTING_VALUES, "init") and getattr(config, name) is None
         if name != "learning_rate" and not is_unsaid and earlier.get(name, value) != value:
             raise UsageError(
                 f"--out {out}: its policy was trained with {_difference(name, earlier[name])}; "
-                f"choose another folder, with --warm-start {out} to begin from this policy"
+                f"choose another folder, with --init {out} to begin from this policy"
             )
+    _refuse_other_settings(experiment, out)
     rows, is_new_rate = checkpoint.rows(), config.learning_rate not in (None, earlier.get("learning_rate"))
     origin |= earlier | ({"learning_rate": config.learning_rate} if is_new_rate else {})
     seconds = rows[-1]["seconds"] if rows else 0.0
@@ -52,7 +56,8 @@ def _origin(experiment: Experiment) -> dict[str, Any]:
         "seed": config.seed,
         "backend": config.backend,
         "robot": _robot_id(experiment.task),
-        "warm_start": config.warm_start.resolve().name if config.warm_start else None,
+        "motion": file_digest(config.motion) if config.motion else None,
+        "init": config.init.resolve().name if config.init else None,
         **{name: getattr(experiment.settings, name, None) for name in (*_STARTING_VALUES, "learning_rate")},
         "code": _code_id(experiment.task),
     }
@@ -62,7 +67,19 @@ def _difference(name: str, earlier: object) -> str:
     if name == "code":
         return "other code in the task"
     flag = f"--{name.replace('_', '-')}"
-    return "another robot" if name == "robot" else f"no {flag}" if earlier is None else f"{flag} {earlier}"
+    return f"another {name}" if name in _FILES else f"no {flag}" if earlier is None else f"{flag} {earlier}"
+
+
+def _refuse_other_settings(experiment: Experiment, out: Path) -> None:
+    if not experiment.task.choices.given or not experiment.task.choices.is_complete:
+        return
+    _, before = inspect_task(replace(experiment.task, choices=replace(experiment.task.choices, given={})))
+    for name, value in experiment.description["settings"].items():
+        if (earlier := before["settings"].get(name)) != value:
+            raise UsageError(
+                f"--out {out}: its policy was trained with {name}={json.dumps(earlier)}; "
+                f"choose another folder, with --init {out} to begin from this policy"
+            )
 
 
 def _robot_id(task: TaskSource) -> str | None:
@@ -97,13 +114,19 @@ def stored_identity(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def _warm_start(experiment: Experiment) -> Checkpoint | None:
-    if not (folder := experiment.config.warm_start):
+def _init(experiment: Experiment) -> Init | None:
+    if not (folder := experiment.config.init):
         return None
     if not (checkpoint := read_checkpoint(folder)):
-        raise UsageError(f"--warm-start {folder}: it holds no checkpoint; name the folder of a `hybrid run rl`")
-    for name, value in experiment.identity().items():
-        if name != "task" and (found := stored_identity(folder).get(name)) != value:
-            raise UsageError(f"--warm-start {folder}: it has {name} {found}, and this run has {value}")
-    networks = {name: array for name, array in checkpoint.learner.items() if name.startswith("modules/")}
-    return replace(checkpoint, learner=networks, history=checkpoint.history[:0])
+        raise UsageError(f"--init {folder}: it holds no checkpoint; name the folder of a `hybrid run rl`")
+    info, wanted = ExportedPolicy(folder).info, experiment.identity()
+    earlier = info.get("identity") or stored_identity(folder)
+    is_by_name = "privileged_layout" in info and "privileged_layout" in experiment.description
+    for name in ("algorithm", "network", "actions", *["observations"] * (not is_by_name)):
+        if earlier.get(name) != wanted[name]:
+            raise UsageError(f"--init {folder}: it has {name} {earlier.get(name)}, and this run has {wanted[name]}")
+    if info.get("joint_order") != (joints := experiment.description.get("joint_order")) and joints:
+        say(f"warning: --init {folder}: its actions drove other joints, or these in another order")
+    elif info.get("action_scale") != (scale := experiment.description.get("action_scale")):
+        say(f"warning: --init {folder}: it had actions.scale={info.get('action_scale')}, and this run has {scale}")
+    return Init(checkpoint.networks().learner, *((info, experiment.description) if is_by_name else ()))

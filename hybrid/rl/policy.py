@@ -1,6 +1,7 @@
 """The policy as collectors and users get it: plain arrays, run with numpy and exported as ONNX without torch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,13 +33,13 @@ class Policy(ABC):
     def explore(self, obs: Array, noise: Array) -> tuple[Array, Array]:
         """The actions that standard normal `noise` picks, in the policy's own units, and their log-probabilities."""
 
-    def to_onnx(self) -> bytes:
+    def to_onnx(self, metadata: Mapping[str, str] | None = None) -> bytes:
         """A graph from raw `obs`, float32 [batch, n], to `action`, equal to calling the policy."""
         graph, space = Graph(), self.actions
         x = self.squash.export(graph, self.mean.export(graph, self.trunk.export(graph, "obs")))
         for operator, operand in (("Mul", space.scale), ("Add", space.centre), ("Max", space.low), ("Min", space.high)):
             x = graph.add(operator, x, operand)
-        return graph.to_bytes(self.obs_size, len(space.low))
+        return graph.to_bytes(self.obs_size, len(space.low), metadata or {})
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,17 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
     "quadruped-walk": _PPO_WALK | {"steps": 5_000_000},
     "go2-walk": _PPO_WALK | {"steps": 5_000_000},
     "g1-walk": _PPO_WALK | {"steps": 10_000_000, "gamma": 0.98},
+    "walk": _PPO_WALK | {"steps": 5_000_000},
+    "g1-track": _PPO_WALK
+    | {"steps": 5_000_000, "hidden": (256, 128), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
+    "arm-push": {
+        "steps": 3_000_000,
+        "envs": 128,
+        "horizon": 32,
+        "hidden": (128, 64),
+        "gamma": 0.97,
+        "initial_std": 0.8,
+    },
 }
 
 _APPO: dict[str, Any] = {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8}
@@ -76,7 +87,9 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
     "Humanoid-v5": {"steps": 5_000_000, "gamma": 0.99},
     "quadruped-walk": _SAC_WALK,
     "go2-walk": _SAC_WALK,
-    "g1-walk": _SAC_WALK | {"steps": 5_000_000},
+    "g1-walk": _SAC_WALK,
+    "walk": _SAC_WALK,
+    "g1-track": _SAC_WALK | {"hidden": (256, 128), "critic_hidden": (256, 128)},
 }
 
 
@@ -117,6 +130,6 @@ def _ppo(task: str, algo: Algorithm, preset: Preset) -> Settings:
 
 def _sac(task: str, algo: Algorithm, preset: Preset) -> Settings:
     values = _SAC_CPU[algo] | _SAC_TASKS.get(task, {})
-    if algo == "flashsac" and task.endswith("-walk"):
+    if algo == "flashsac" and task.endswith("walk"):
         values |= _FLASHSAC_WALK
     return SACSettings(**values | (_SAC_GPU[algo] if preset == "gpu" else {}))

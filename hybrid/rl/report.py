@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid.console import duration
 from hybrid.rl.config import RLConfig
-from hybrid.rl.metrics import COLUMNS, Row
+from hybrid.rl.metrics import COLUMNS, Row, is_of_a_term
 from hybrid.runs.report import Html, Line, Series, Subject, chart, facts, fragment, tag
 
 # A budget beyond this stands for no end.
@@ -15,7 +15,13 @@ _ENDLESS = 2**53
 _BEHAVIOUR = ("episode_length", "survival")
 _NOT_DRAWN = ("steps", "seconds", "episode_return", "updates", "gradient_steps")
 _TITLES = {"kl": "KL divergence", "q": "Q value", "grad_norm": "Gradient norm", "action_std": "Action noise"}
-_UNITS = {"velocity_error": " m/s", "turn_error": " rad/s"}
+UNITS = {
+    "velocity_error": " m/s",
+    "turn_error": " rad/s",
+    "body_error": " m",
+    "joint_error": " rad",
+    "final_distance": " m",
+}
 _MOST_CHARTS = 36
 
 
@@ -42,11 +48,13 @@ def training_html(rows: Iterable[Row]) -> str:
 
 
 def evaluation_html(task: str, figures: Mapping[str, Any], measures: Mapping[str, float]) -> str:
-    own = {_title(name): f"{value:.3f}{_UNITS.get(name, '')}" for name, value in measures.items()}
+    own = {
+        title(name): f"{value:.3f}{UNITS.get(name, '')}" for name, value in measures.items() if not is_of_a_term(name)
+    }
     return fragment(tag("p", tag("b", task)), facts({**figures, **own}))
 
 
-def _title(column: str) -> str:
+def title(column: str) -> str:
     return _TITLES.get(column) or column.replace("_", " ").capitalize()
 
 
@@ -72,15 +80,19 @@ def _curves(rows: Iterable[Row], in_full: bool) -> Html:
         """Of those columns that ever change."""
         lines = {name: by_steps[name].points() for name in names}
         varied = [name for name, points in lines.items() if len({value for _, value in points}) > 1]
-        return [chart(_title(name), [Line("", lines[name])], x="steps") for name in varied[:_MOST_CHARTS]]
+        return [chart(title(name), [Line("", lines[name])], x="steps") for name in varied[:_MOST_CHARTS]]
 
     headline = [
         chart("Return, over the last 50 episodes", [Line("", returns)], x="steps", wide=True),
         chart("Return by training time", [Line("", by_time.points())]),
-        charts(name for name in last if name in _BEHAVIOUR or name not in COLUMNS),
+        charts(name for name in last if name in _BEHAVIOUR or not (name in COLUMNS or is_of_a_term(name))),
     ]
     learner = (
         charts(name for name in last if name in COLUMNS and name not in _BEHAVIOUR + _NOT_DRAWN) if in_full else []
     )
-    details = [tag("h3", "The learner"), tag("div.charts", learner)] if learner else None
+    parts = {
+        "Rewards per second, and what ended episodes": charts(filter(is_of_a_term, last)) * in_full,
+        "The learner": learner,
+    }
+    details = [[tag("h3", heading), tag("div.charts", drawn)] for heading, drawn in parts.items() if drawn]
     return tag("div", facts(figures), tag("div.charts", headline), details)

@@ -1,6 +1,5 @@
 """The two stages: thin shells round a `Collector` and a `Learner`."""
 
-import json
 import math
 import time
 from collections import deque
@@ -13,9 +12,10 @@ from hybrid.pipelines import Artifacts, Context, Stop
 from hybrid.rl import exported
 from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.experiment import Experiment
-from hybrid.rl.metrics import Row
+from hybrid.rl.metrics import Row, is_of_a_term
 from hybrid.rl.policy import Policy
 from hybrid.rl.rollout import Collector, Rollout
+from hybrid.rl.snapshots import snapshots
 
 WEIGHTS = "weights"
 _RECENT_EPISODES = 50
@@ -38,7 +38,9 @@ class Collect:
         # Neither a resumed run nor a replacement worker may replay the noise of the one before.
         rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.experiment.earlier_updates])
         count = len(range(context.replica, self.experiment.settings.envs, context.replicas))
-        self.collector = Collector.start(self.experiment.task.open(count, rng), self.experiment.settings, rng)
+        self.collector = Collector.start(
+            self.experiment.task.open(count, rng, is_training=True), self.experiment.settings, rng
+        )
 
     def __call__(self) -> Rollout:
         weights: Weights = self.context.latest(WEIGHTS)
@@ -69,24 +71,18 @@ class Learn:
         mode = Tuner(experiment.config, experiment.shapes, experiment.settings, device).choose(
             context.warn, context.restarts
         )
-        self.learner = ALGORITHMS[experiment.config.algo](
+        self.learner = ALGORITHMS[experiment.config.algorithm](
             experiment.shapes, experiment.settings, context.seed, device, self.team
         )
-        if experiment.networks:
-            # The temperature and the scale of returns belong to the earlier reward.
-            fresh = (
-                "modules/temperature",
-                "modules/returns",
-                *["modules/actor.log_std"] * bool(experiment.config.initial_std),
-            )
-            taken = {name: array for name, array in experiment.networks.learner.items() if not name.startswith(fresh)}
-            self.learner.restore(self.learner.state() | taken)
+        if experiment.init:
+            self.learner.restore(experiment.init.over(self.learner.state(), bool(experiment.config.initial_std)))
         self.learner.use(mode)
         if device != "cpu":
             context.record(device=device, kernels=str(mode))
         names = ("episode_return", "episode_length", "survival", *experiment.shapes.measures)
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=_RECENT_EPISODES) for name in names}
         self.history: list[Row] = []
+        self.best_return: float | None = None
         self.waiting: list[Rollout] = []
         self.last_update = time.monotonic()
         self._publish()
@@ -147,7 +143,11 @@ class Learn:
             **figures,
         }
         self.history.append(row)
-        shown = ("steps", "episode_return", *self.experiment.shapes.measures)
+        shown = (
+            "steps",
+            "episode_return",
+            *(name for name in self.experiment.shapes.measures if not is_of_a_term(name)),
+        )
         self.context.record(**{name: row[name] for name in shown if math.isfinite(row[name])})
         if row["diverged"]:
             self.context.warn("a simulation diverged and was restarted; metrics.csv counts them")
@@ -172,20 +172,27 @@ class Learn:
         columns = tuple(self.history[-1]) if self.history else ()
         table = np.array([[row.get(name, math.nan) for name in columns] for row in self.history], float)
         recent = {name: list(map(float, values)) for name, values in self.recent.items()}
-        checkpoint = Checkpoint(
-            self.experiment.preset, self.learner.state(), columns, table, recent, self.experiment.origin
+        experiment, last = (
+            self.experiment,
+            self.history[-1] if self.history else {"steps": 0, "episode_return": math.nan},
         )
+        score = last["episode_return"]
+        if is_best := math.isfinite(score) and (self.best_return is None or score >= self.best_return):
+            self.best_return = score
+        state = self.learner.state()
+        checkpoint = Checkpoint(experiment.preset, state, columns, table, recent, experiment.origin, self.best_return)
         description = {
             "format_version": exported.FORMAT_VERSION,
-            "algo": self.experiment.config.algo,
-            "steps": int(self.history[-1]["steps"]) if self.history else 0,
-            **self.experiment.description,
+            "algo": experiment.config.algo,
+            "steps": int(last["steps"]),
+            "identity": experiment.identity(),
+            **experiment.description,
         }
-        files: dict[str, bytes | str] = {
-            "policy.onnx": self.learner.policy().to_onnx(),
-            "policy.json": json.dumps(description, indent=2) + "\n",
-        }
-        return Artifacts(files, checkpoint.to_bytes())
+        files = exported.files(self.learner.policy(), description)
+        folders = ["best"] * is_best + [str(int(last["steps"]))] * bool(
+            experiment.config.keep_checkpoints and self.history
+        )
+        return Artifacts(files | snapshots(folders, files, checkpoint), checkpoint.to_bytes())
 
     def restore(self, state: bytes) -> None:
         checkpoint = Checkpoint.from_bytes(state)
@@ -195,7 +202,7 @@ class Learn:
             and self.experiment.is_new_rate
         ):
             self.learner.learning_rate.fill_(self.experiment.settings.learning_rate)
-        self.history = checkpoint.rows()
+        self.history, self.best_return = checkpoint.rows(), checkpoint.best_return
         for name, values in self.recent.items():
             values.extend(checkpoint.recent.get(name, ()))
         self._publish()

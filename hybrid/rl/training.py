@@ -1,8 +1,10 @@
 """`train`: from a config to a run folder with a policy in it."""
 
+import contextlib
+import json
 import platform
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,10 @@ from hybrid.rl.origin import resuming, stored_identity
 from hybrid.rl.pipeline import build
 from hybrid.rl.report import training_html
 from hybrid.rl.settings import Preset
+from hybrid.rl.snapshots import prune
 from hybrid.rl.tasks.catalogue import TaskSource, find_task, inspect_task
+from hybrid.rl.tasks.choices import Choices, as_assignments, read_choices
+from hybrid.rl.tasks.stored import stored_choices
 from hybrid.rl.tasks.task import Shapes, Task
 
 
@@ -72,8 +77,9 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     """
     require_extra("rl", "torch", "onnx", "onnxruntime", "safetensors", "tensorboard")
     given = vars(task) if isinstance(task, RLConfig) else {"task": task.__name__ if isinstance(task, type) else task}
-    config = build_config(RLConfig, given | options)
+    config = build_config(RLConfig, given | options | {"set": as_assignments((given | options).get("set", ()))})
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
+    source = source.given(_choices(config, source), config.motion)
     shapes, description = inspect_task(source)
     if config.force:
         raise UsageError("--force would replace a trained policy: give another --out, or delete this one")
@@ -88,18 +94,45 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
         history = _history(folder.path)
         if config.dry_run:
             done = int(history[-1]["steps"]) if history else 0
-            print(f"would train from step {done:,} to {max(done, experiment.settings.steps):,}")
+            for name, value in description.get("settings", {}).items():
+                print(f"{name}: {json.dumps(value)}")
+            print(f"# would train from step {done:,} to {max(done, experiment.settings.steps):,}")
             return Training(folder.path, history, {})
         with MetricsLog(folder, history) as log:
 
             def on_result(outcome: Outcome) -> None:
                 for row in filter(None, outcome.values):
                     log.add(row)
+                prune(folder, config.keep_checkpoints)
 
-            run = build(experiment).run(config=config, out=folder, on_result=on_result)
+            try:
+                run = build(experiment).run(config=_resolved(experiment), out=folder, on_result=on_result)
+            finally:
+                prune(folder, config.keep_checkpoints)
     if run.status != "done":
         raise HybridError(f"training failed: {run.failures[0].traceback or run.failures[0].error}")
     return Training(folder.path, log.rows, run.summary)
+
+
+def _choices(config: RLConfig, source: TaskSource) -> Choices:
+    """A run that is resumed keeps its settings, whatever today's defaults are."""
+    terrain = {"terrain.kinds": config.terrain, "observations.height_scan": True} if config.terrain else {}
+    given = terrain | read_choices(config.terms, config.set)
+    if config.out and (config.out / "policy.json").exists() and read_checkpoint(config.out):
+        with contextlib.suppress(UsageError):  # Resuming is what mends a damaged file.
+            return stored_choices(ExportedPolicy(config.out).info, source.name, source.factory, given)
+    return Choices(given)
+
+
+def _resolved(experiment: Experiment) -> RLConfig:
+    """For `config.yaml`: the hyperparameters that are used, in the place of those that were left to the preset."""
+    values: dict[str, Any] = vars(experiment.settings) | {"preset": experiment.preset}
+    values |= {
+        name: experiment.origin[name] for name in values.keys() & experiment.origin.keys() if experiment.origin[name]
+    }
+    if experiment.config.time_limit is not None:
+        values["steps"] = experiment.config.steps
+    return replace(experiment.config, **values)
 
 
 def _plan(session: RunSession[RLConfig], task: TaskSource, shapes: Shapes, description: dict[str, Any]) -> Experiment:
@@ -127,7 +160,7 @@ def _preset(config: RLConfig, machine: Machine, is_local: bool) -> Preset:
     if config.preset != "auto":
         return config.preset
     # A run that moves to another machine must keep its network.
-    for folder in filter(None, (config.out, config.warm_start)):
+    for folder in filter(None, (config.out, config.init)):
         if checkpoint := read_checkpoint(folder):
             return checkpoint.preset
     if config.device != "auto":

@@ -21,7 +21,7 @@ from hybrid.rl.physics.mjcf import compile_model
 from hybrid.rl.tasks.adapter import GymnasiumTask
 from hybrid.rl.tasks.catalogue import TaskSource
 from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import MujocoTask
+from hybrid.rl.tasks.task import Marker, MujocoTask
 
 _WIDTH, _HEIGHT, _FRAME_RATE = 640, 368, 25
 _INSTALL = "install EGL (apt install libegl1 libgl1-mesa-dri) or OSMesa (apt install libosmesa6, and MUJOCO_GL=osmesa)"
@@ -37,7 +37,7 @@ def film(source: TaskSource, policy: ExportedPolicy, seed: int, path: Path) -> N
     dt = task.dt or 1 / _FRAME_RATE
     stride = max(1, round(1 / (_FRAME_RATE * dt)))
     if isinstance(task, MujocoTask):
-        poses = [task.sim.qpos[0].copy() for _ in _episode(Environments(task), policy, stride)]
+        poses = [(task.sim.qpos[0].copy(), task.markers()) for _ in _episode(Environments(task), policy, stride)]
         frames = _render(task.model(), poses)
     elif isinstance(task, GymnasiumTask):
         frames = _gymnasium_frames(task, policy, stride)
@@ -85,7 +85,7 @@ def _graphics_library() -> str:
     return "osmesa" if not ctypes.util.find_library("EGL") and ctypes.util.find_library("OSMesa") else "egl"
 
 
-def _render(spec: mujoco.MjSpec, poses: list[Array]) -> Iterator[Array]:
+def _render(spec: mujoco.MjSpec, poses: list[tuple[Array, list[Marker]]]) -> Iterator[Array]:
     # `mujoco.Renderer` chooses its library when MuJoCo is imported, and by default chooses one that needs a display.
     library = _graphics_library()
     try:
@@ -99,7 +99,7 @@ def _render(spec: mujoco.MjSpec, poses: list[Array]) -> Iterator[Array]:
         # Such a robot is made of its collision shapes, which are hidden by default.
         options.geomgroup[3] = 1
     camera.type, camera.trackbodyid = mujoco.mjtCamera.mjCAMERA_TRACKING, min(1, model.nbody - 1)
-    data.qpos = poses[0]
+    data.qpos = poses[0][0]
     mujoco.mj_forward(model, data)
     moving = model.geom_bodyid > 0
     reach = np.linalg.norm(data.geom_xpos - data.subtree_com[camera.trackbodyid], axis=1) + model.geom_rbound
@@ -110,16 +110,28 @@ def _render(spec: mujoco.MjSpec, poses: list[Array]) -> Iterator[Array]:
     viewport, pixels = mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT), np.empty((_HEIGHT, _WIDTH, 3), np.uint8)
     try:
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
-        for pose in poses:
+        for pose, markers in poses:
             data.qpos = pose
             mujoco.mj_forward(model, data)
             mujoco.mjv_updateScene(model, data, options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
+            for marker in markers:
+                _draw(scene, marker)
             mujoco.mjr_render(viewport, scene, context)
             mujoco.mjr_readPixels(pixels, None, viewport, context)
             yield pixels[::-1].copy()
     finally:
         context.free()
         gl.free()
+
+
+def _draw(scene: mujoco.MjvScene, marker: Marker) -> None:
+    geom, kinds, rgba = scene.geoms[scene.ngeom], mujoco.mjtGeom, np.array(marker.rgba, np.float32)
+    mujoco.mjv_initGeom(geom, kinds.mjGEOM_SPHERE, np.full(3, marker.radius), marker.start, np.eye(3).ravel(), rgba)
+    if marker.end is not None and (marker.end != marker.start).any():
+        # MuJoCo draws an arrow at half the length that it is given.
+        mujoco.mjv_connector(geom, kinds.mjGEOM_ARROW, marker.radius / 2, marker.start, 2 * marker.end - marker.start)
+    geom.label = marker.label
+    scene.ngeom += 1
 
 
 def _staged(spec: mujoco.MjSpec) -> mujoco.MjSpec:
@@ -142,4 +154,6 @@ def _staged(spec: mujoco.MjSpec) -> mujoco.MjSpec:
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
             # A fast runner leaves the drawn part of a finite plane, though the physics goes on for ever.
             geom.material, geom.size = "hybrid_floor", (0, 0, 0.5)
+        elif geom.type == mujoco.mjtGeom.mjGEOM_HFIELD:
+            geom.material = geom.material or "hybrid_floor"
     return spec

@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
+from hybrid.rl.tasks.choices import Choices
+from hybrid.rl.tasks.robots import QuadrupedWalk
 from hybrid.rl.tasks.task import ActionSpace, Task, TaskSetup
+
+
+def make(kind=QuadrupedWalk, count=4, given=(), **options):
+    return kind(TaskSetup(count, np.random.default_rng(0), choices=Choices(dict(given)), **options))
 
 
 class Counter(Task):

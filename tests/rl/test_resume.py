@@ -74,17 +74,17 @@ def test_a_new_learning_rate_is_applied(algo):
 @pytest.mark.parametrize(("option", "earlier"), [({"initial_std": 0.123}, "--initial-std"), ({"seed": 7}, "--seed 0")])
 def test_what_a_run_started_from_cannot_change(option, earlier):
     train(home(), steps=64, **SMALL)
-    assert_refused(f"trained with {earlier}.*--warm-start run", home(), **option)
+    assert_refused(f"trained with {earlier}.*--init run", home(), **option)
 
 
-def test_another_reward_is_refused_and_can_be_a_warm_start_but_a_comment_changes_nothing():
+def test_another_reward_is_refused_and_can_be_a_init_but_a_comment_changes_nothing():
     train(home(), steps=640, **SMALL)
     edited = home(TASK.replace("-np.abs", "-2 * np.abs"))
     assert_refused("other code in the task", edited)
     old = train(home(TASK.replace("    def step", "    # A note.\n    def step")), steps=704, **SMALL)
     assert len(old.metrics) == 11
     obs, slow = np.linspace(0, 2, 5, dtype=np.float32)[:, None], {"steps": 64, "learning_rate": 1e-9}
-    warm = train(edited, **SMALL | slow | {"out": "warm", "warm_start": "run"})
+    warm = train(edited, **SMALL | slow | {"out": "warm", "init": "run"})
     cold = train(edited, **SMALL | slow | {"out": "cold"})
     assert len(warm.metrics) == 1
     assert np.abs(warm.policy(obs) - old.policy(obs)).max() < 0.2 * np.abs(cold.policy(obs) - old.policy(obs)).max()

@@ -5,11 +5,7 @@ import pytest
 from hybrid.errors import UsageError
 from hybrid.rl.tasks import robots
 from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import TaskSetup
-
-
-def make(kind=robots.QuadrupedWalk, count=4, **options):
-    return kind(TaskSetup(count, np.random.default_rng(0), **options))
+from tests.rl.conftest import make
 
 
 @pytest.fixture(params=["quadruped", "unitree_go2/scene.xml", "unitree_go2/go2.xml", "unitree_go1/scene.xml", "g1"])
@@ -25,8 +21,8 @@ def task(request):
 def test_robot_lands_on_its_feet_and_holds_its_pose(task):
     envs = Environments(task)
     assert not any(envs.step(np.zeros((4, 12))).terminated.any() for _ in range(15))
-    assert (task.sim.qpos[:, 2] > 0.65 * task.height).all()
-    assert np.abs(task.privileged()[:, 4 : 4 + len(task.feet)]).max() < 0.02
+    assert (task.sim.qpos[:, 2] > 0.65 * task.robot.height).all()
+    assert np.abs(task.privileged()[:, 4 : 4 + len(task.foot_sites)]).max() < 0.02
 
 
 def test_policy_json_is_enough_to_rebuild_observations_in_plain_mujoco(task):
@@ -43,7 +39,7 @@ def test_policy_json_is_enough_to_rebuild_observations_in_plain_mujoco(task):
     expected = {
         "angular_velocity": twist[:3],
         "gravity": data.xmat[1].reshape(3, 3).T @ [0, 0, -1],
-        "joint_position": np.array([joint.qpos[0] for joint in joints]) - info["default_pose"],
+        "joint_position": np.array([joint.qpos[0] for joint in joints]) - info["default_pose"] + task.encoder_bias[0],
         "joint_velocity": [joint.qvel[0] for joint in joints],
         "last_action": action[0],
         "command": task.command[0],
@@ -64,7 +60,7 @@ def test_each_action_drives_the_joint_that_policy_json_names(task):
     info, model = task.describe(), task.sim.model
     for index, name in enumerate(info["joint_order"]):
         data = mujoco.MjData(model)
-        data.qpos = model.key(task.keyframe).qpos
+        data.qpos = model.key("home").qpos
         data.ctrl = data.qpos[model.jnt_qposadr[model.actuator_trnid[:, 0]]]
         data.ctrl[index] += 0.1
         mujoco.mj_forward(model, data)
@@ -114,8 +110,9 @@ def test_episodes_differ_in_dynamics_and_robots_are_pushed(monkeypatch):
     ("old", "new", "message"),
     [
         ("<freejoint/>", "", "freejoint"),
-        ('name="home"', 'name="rest"', 'no keyframe is named "home"'),
-        ('<geom name="RL"', "<geom", 'no geom is named "RL"'),
+        ('ctrlrange="-25 25"', 'ctrlrange="-1 1"', "cannot stand: it collapses, with .*knee.* at the torque limit"),
+        ('mass="5.4"', 'mass="30"', "cannot stand: it (sinks|collapses)"),
+        ('<geom name="RL"', "<geom", 'no site, geom or body on a solid limb is named "RL"'),
         ("</worldbody>", "", "not a model that MuJoCo can read"),
     ],
 )
@@ -177,13 +174,93 @@ def test_a_robot_stands_on_the_ground_that_its_file_has(tmp_path, shape, top):
     task = changed_robot(tmp_path, ground)
     envs = Environments(task)
     assert not any(envs.step(np.zeros((4, 12))).terminated.any() for _ in range(25))
-    feet = [task.sim.model.site(name).id for name in task.feet]
-    np.testing.assert_allclose(task.sim.fields["site_xpos"][:, feet, 2] - task.sole, top, atol=0.02)
+    np.testing.assert_allclose(task.sim.fields["site_xpos"][:, task.foot_sites, 2] - 0.022, top, atol=0.02)
 
 
-def test_a_misspelt_reward_weight_is_refused():
-    class Mine(robots.QuadrupedWalk):
-        weights = robots.QuadrupedWalk.weights | {"trackign": 2.0}
+def test_menageries_damping_and_soft_feet_make_no_difference_to_go2(data, tmp_path):
+    text = (data / "robots/unitree_go2/go2.xml").read_text()
+    softer = text.replace('damping="0.1"', 'damping="2"').replace('priority="1"', 'priority="1" solimp="0.015 1 0.031"')
+    assert softer.count('damping="2"') == softer.count("0.031") - text.count("0.031") == 1
+    states = []
+    for name, content in (("own.xml", text), ("menagerie.xml", softer)):
+        (tmp_path / name).write_text(content)
+        envs = Environments(make(robots.Go2Walk, robot=tmp_path / name))
+        for _ in range(20):
+            envs.step(np.ones((4, 12)))
+        states.append(envs.task.sim.qpos)
+    np.testing.assert_array_equal(*states)
 
-    with pytest.raises(UsageError, match='has the unknown "trackign"; the terms are tracking'):
-        Environments(make(Mine)).step(np.zeros((4, 12)))
+
+def test_welding_g1s_upper_body_leaves_every_link_where_it_was(data):
+    places = []
+    for weld in ("on", "off"):
+        task = make(robots.G1Walk, robot=data / "robots/unitree_g1/scene.xml", given={"robot.weld_held": weld})
+        state = mujoco.MjData(task.sim.model)
+        state.qpos = task.home
+        mujoco.mj_kinematics(task.sim.model, state)
+        places.append((task.sim.model.nu, state.xipos.copy(), task.describe()["held_joints"]))
+    assert (places[0][0], places[1][0]) == (12, 29)
+    np.testing.assert_allclose(places[0][1], places[1][1], atol=1e-9)
+    assert places[0][2] == places[1][2]
+
+
+def test_a_zero_command_stops_the_gait_clock():
+    task = make(count=200, given={"commands.velocity.standing": 0.5})
+    obs = Environments(task).obs
+    is_still = ~task.command.any(axis=1)
+    assert 70 < is_still.sum() < 130
+    np.testing.assert_allclose(np.hypot(obs[:, 45], obs[:, 46]), ~is_still, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def hills():
+    given = {"terrain.kinds": "all", "observations.height_scan": "on", "observations.height_scan.noise": 0}
+    return make(count=40, given=given | {"randomisations.push": "off"}, is_training=True)
+
+
+def test_the_height_scan_agrees_with_rays_cast_at_the_terrain(hills):
+    hills.reset(np.arange(40))
+    hills.sim.qpos[:, :2] += hills.rng.uniform((4 * 8.6 - 3, -3), (4 * 8.6 + 3, 3), (40, 2))
+    hills.sense()
+    model, info = hills.sim.model, hills.describe()
+    data, expected = mujoco.MjData(model), []
+    mujoco.mj_kinematics(model, data)
+    for qpos in hills.sim.qpos:
+        rotation = np.zeros(9)
+        mujoco.mju_quat2Mat(rotation, qpos[3:7])
+        for point in info["scan_points"]:
+            start = np.append(qpos[:2] + rotation.reshape(3, 3)[:2, :2] @ point, qpos[2])
+            expected.append(mujoco.mj_rayHfield(model, data, model.geom_type.argmin(), start, np.array([0, 0, -1.0])))
+    scanned = (hills.observe()[:, -len(info["scan_points"]) :].ravel() + 1) * info["standing_height"]
+    # The scan reads the nearest cell, so at the very edge of a step it may see the other side.
+    errors = np.abs(scanned - expected)
+    assert (np.ptp(expected) > 0.3, np.median(errors) < 0.005, errors.max() <= 0.081) == (True, True, True)
+
+
+def test_a_robot_that_leaves_its_tile_comes_back_on_the_same_ground(hills):
+    hills.reset(np.arange(40))
+    middles = hills.sim.qpos[:, :2].copy()
+    hills.sim.qpos[:, :2] += (3.2, -1.01)
+    hills.sense()
+    before = hills.observation_height_scan()
+    hills.terrain.wrap(hills.sim, middles)
+    np.testing.assert_allclose(hills.sim.qpos[:, :2] - middles, [(-2.8, -1.01)] * 40)
+    np.testing.assert_allclose(hills.observation_height_scan(), before, atol=1e-9)
+
+
+def test_the_curriculum_follows_the_distance_walked_and_is_off_in_evaluation():
+    given = {"terrain.kinds": "stairs", "commands.velocity.every": 1e9}
+    task = make(count=3, given=given, is_training=True)
+    task.reset(np.arange(3))
+    assert task.level.tolist() == [0, 0, 0]
+    task.level[:], task.command[:] = 2, (1, 0, 0)
+    for _ in range(30):
+        task.sim.qpos[:, 2:7], task.sim.qvel[:, :3] = (1, 1, 0, 0, 0), np.outer((1, 0.5, 0), (1, 0, 0))
+        task.step(np.zeros((3, 12)))
+    task.reset(np.arange(3))
+    assert task.level.tolist() == [3, 2, 1]
+    judged = Environments(make(given=given)).task
+    steps = np.unique(
+        np.abs(np.diff(judged.terrain.ground(judged.sim.qpos[0, :2] + np.outer(range(60), (0.05, 0))))).round(6)
+    )
+    assert steps.tolist() == [0, 0.08]

@@ -22,6 +22,7 @@ COMMANDS = {
     "ppo": _RL,
     "fastsac": f"{_RL} --algo fastsac {_SAC}",
     "flashsac": f"{_RL} --algo flashsac {_SAC}",
+    "walk": "rl quadruped-walk --steps 64 --envs 4 --horizon 16 --hidden 8",
     "sat": "sat inputs/formulas --lanes cdcl --exit-zero",
     "total": "inputs/total.py:total",
 }
@@ -81,10 +82,23 @@ def networks():
     return "".join(lines)
 
 
+def trajectory(task):
+    """Observations, the critic's too, rewards and falls, over two seconds of wild actions."""
+    import numpy as np
+
+    task.reset(np.arange(task.count))
+    actions = np.random.default_rng(1).normal(0, 1.5, (100, task.count, 12))
+    steps = [np.column_stack([*task.step(action), task.observe(), task.privileged()]) for action in actions]
+    return np.array(steps[4::5], np.float32)
+
+
 def record(folder):
+    import numpy as np
+
     from hybrid.cli.main import main
     from hybrid.cli.submit import read_command
     from hybrid.fold.alphafold.random_parameters import layout, write
+    from hybrid.rl.tasks.catalogue import find_task
     from hybrid.submit.package import pack
 
     (folder / "inputs/formulas").mkdir(parents=True)
@@ -99,6 +113,7 @@ def record(folder):
     weights.unlink()
     weights.parent.rmdir()
     Path("networks.txt").write_text(networks())
+    np.save("walk.npy", trajectory(find_task("quadruped-walk").open(3, np.random.default_rng(0))))
 
     package = pack("stored", read_command(arguments("sat")), also=(), fetch=True)
     zipfile.ZipFile(io.BytesIO(package.archive)).extractall("job")

@@ -17,9 +17,10 @@ from hybrid.pipelines import Pipeline, load
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
+from hybrid.rl.tasks.stored import stored_choices
 from hybrid.runs.config_file import read_config
 from tests.fold.conftest import checkpoint, weights  # noqa: F401
-from tests.stored.record import COMMANDS, arguments, networks
+from tests.stored.record import COMMANDS, arguments, networks, trajectory
 
 RELEASE = Path(__file__).with_name("9762202")
 # What every run writes anew.
@@ -141,6 +142,19 @@ def test_training_goes_on_from_the_last_update(algo):
     assert main([*arguments(algo), "--steps", "320"]) == 0
     *earlier, last = rows(Path(algo))
     assert (earlier, last["steps"], last["updates"], last["skipped_steps"]) == (rows(RELEASE / algo), "320", "5", "0")
+
+
+def test_a_walking_policy_keeps_the_task_that_it_was_trained_on_and_trains_on():
+    def its_trajectory():
+        source = find_task("quadruped-walk")
+        choices = stored_choices(hybrid.rl.ExportedPolicy("walk").info, source.name, source.factory, {})
+        return trajectory(source.given(choices, None).open(3, np.random.default_rng(0)))
+
+    np.testing.assert_allclose(its_trajectory(), np.load("walk.npy"), atol=1e-3)
+    assert "reward_standing" not in hybrid.rl.evaluate("walk", episodes=1, set="episode.seconds=1").measures
+    assert main([*arguments("walk"), "--steps", "128"]) == 0
+    assert hybrid.rl.ExportedPolicy("walk").info["format_version"] == 2
+    np.testing.assert_allclose(its_trajectory(), np.load("walk.npy"), atol=1e-3)
 
 
 def test_each_preset_keeps_the_network_that_its_checkpoints_hold():

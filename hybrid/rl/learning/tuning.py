@@ -111,7 +111,7 @@ class Tuner:
     def rehearse(self, mode: Mode, repeats: int = 3) -> Rehearsal:
         """Updates on made-up rollouts, which are the same for every mode."""
         settings, rng = self._rehearsed(), np.random.default_rng(0)
-        learner, times = ALGORITHMS[self.config.algo](self.shapes, settings, 0, self.device), []
+        learner, times = ALGORITHMS[self.config.algorithm](self.shapes, settings, 0, self.device), []
         learner.use(mode)
         # Lowered after construction, since batch normalisation's momentum follows the real rate and is compiled in.
         learner.settings = replace(settings, learning_rate=_REHEARSAL_RATE)

@@ -34,8 +34,17 @@ class Physics(Protocol):
     def push(self, ids: Array, velocity: Array) -> None:
         """Add `velocity`, [len(ids), k], to the first k degrees of freedom."""
 
-    def vary(self, ids: Array, friction: Array, mass: Array, gains: Array) -> None:
-        """Give each simulation a sliding friction, a factor on its body masses and one on its servo gains."""
+    def vary(
+        self,
+        ids: Array,
+        friction: Array | None = None,
+        mass: Array | None = None,
+        gains: Array | None = None,
+        armature: Array | None = None,
+        centre_of_mass: Array | None = None,
+    ) -> None:
+        """Give each simulation a sliding friction; factors on its masses, servo gains and armatures; and an offset,
+        [len(ids), xyz] in metres, to its first moving body's centre of mass. What is None stays as it is."""
 
     def diverged(self) -> Array:
         """Which simulations have blown up since their last reset."""

@@ -46,7 +46,18 @@ def linked_files(model: Path) -> list[Path]:
             relative = Path(folder, Path(name).name if references.strips_paths and not is_model else name)
             if not relative.is_absolute() and os.path.isfile(start.parent / relative):  # noqa: PTH113
                 found.setdefault(_plain(start.parent / relative), is_model)
-    return list(found)[1:]
+    packaged = (find_mesh(model, name) for name in references.files if name.startswith("package://"))
+    return list(found | dict.fromkeys(filter(None, packaged), False))[1:]
+
+
+def find_mesh(urdf: Path, name: str) -> Path | None:
+    """A package's folder is often renamed, so the longest ending of `package://NAME/PATH` that exists is taken."""
+    if not name.startswith("package://"):
+        candidates = [urdf.parent / name.removeprefix("file://")]
+    else:
+        parts = Path(name.removeprefix("package://")).parts
+        candidates = [folder.joinpath(*parts[n:]) for n in range(len(parts)) for folder in _plain(urdf).parents]
+    return next((_plain(path) for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113
 
 
 def _plain(path: Path) -> Path:

@@ -64,17 +64,32 @@ class MotrixPhysics:
         self.qvel[ids, : velocity.shape[1]] += velocity
         self._some(ids).set_dof_vel(_single(self.qvel[ids]))
 
-    def vary(self, ids: Array, friction: Array, mass: Array, gains: Array) -> None:
+    def vary(
+        self,
+        ids: Array,
+        friction: Array | None = None,
+        mass: Array | None = None,
+        gains: Array | None = None,
+        armature: Array | None = None,
+        centre_of_mass: Array | None = None,
+    ) -> None:
         data = self._some(ids)
-        frictions = _single(np.stack([friction, 0 * friction, 0 * friction], axis=1))
-        for geom in self._scene.geoms:
-            geom.set_friction_override(data, frictions)
-        for link in self._scene.links:
-            link.set_mass_override(data, _single(link.mass * mass))
+        if friction is not None:
+            for geom in self._scene.geoms:
+                geom.set_friction_override(data, _single(np.outer(friction, (1, 0, 0))))
+        if mass is not None:
+            for link in self._scene.links:
+                link.set_mass_override(data, _single(link.mass * mass))
         for actuator in self._scene.actuators:
-            if isinstance(actuator, motrixsim.PositionActuator):
+            if gains is not None and isinstance(actuator, motrixsim.PositionActuator):
                 actuator.set_kp_override(data, _single(actuator.kp * gains))
                 actuator.set_damping_override(data, _single((actuator.kd or 0.0) * gains))
+        if armature is not None:
+            for joint in self._scene.joints:
+                joint.set_armature_override(data, _single(joint.armature * armature))
+        if centre_of_mass is not None:
+            base = self._scene.links[self.model.jnt_bodyid[0] - 1]
+            base.set_center_of_mass_override(data, _single(base.center_of_mass + centre_of_mass))
 
     def diverged(self) -> Array:
         return np.asarray(~(np.abs(self.qvel) < _HUGE).all(axis=1))

@@ -58,11 +58,24 @@ class MujocoPhysics:
     def push(self, ids: Array, velocity: Array) -> None:
         self.qvel[ids, : velocity.shape[1]] += velocity
 
-    def vary(self, ids: Array, friction: Array, mass: Array, gains: Array) -> None:
-        self._batch.expand("geom_friction")[ids, :, 0] = friction[:, None]
-        self._batch.expand("body_mass")[ids] = self.model.body_mass * mass[:, None]
-        for name, factor in (("body_inertia", mass), ("actuator_gainprm", gains), ("actuator_biasprm", gains)):
-            self._batch.expand(name)[ids] = getattr(self.model, name) * factor[:, None, None]
+    def vary(
+        self,
+        ids: Array,
+        friction: Array | None = None,
+        mass: Array | None = None,
+        gains: Array | None = None,
+        armature: Array | None = None,
+        centre_of_mass: Array | None = None,
+    ) -> None:
+        if friction is not None:
+            self._batch.expand("geom_friction")[ids, :, 0] = friction[:, None]
+        factors = {"body_mass": mass, "body_inertia": mass, "dof_armature": armature}
+        for name, factor in (factors | {"actuator_gainprm": gains, "actuator_biasprm": gains}).items():
+            if factor is not None:
+                self._batch.expand(name)[ids] = np.multiply.outer(factor, getattr(self.model, name))
+        if centre_of_mass is not None:
+            base = self.model.jnt_bodyid[0]
+            self._batch.expand("body_ipos")[ids, base] = self.model.body_ipos[base] + centre_of_mass
         self._batch.set_const(ids)
 
     def diverged(self) -> Array:

@@ -1,5 +1,6 @@
 """Any registered Gymnasium env with continuous actions, stepped one copy at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -58,3 +59,16 @@ class GymnasiumTask(Task):
 
     def timed_out(self) -> Array:
         return self._timed_out
+
+    def describe(self) -> dict[str, Any]:
+        return {"observation_layout": list(_layout(self._observations, ()))}
+
+
+def _layout(space: gymnasium.Space[Any], keys: tuple[object, ...]) -> Iterator[dict[str, Any]]:
+    """The parts of a Dict or Tuple, in the order in which they are flattened."""
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        for key, part in space.spaces.items() if isinstance(space, gymnasium.spaces.Dict) else enumerate(space.spaces):
+            yield from _layout(part, (*keys, key))
+    else:
+        form = {"shape": space.shape} if isinstance(space, gymnasium.spaces.Box) else {"meaning": f"{space}, flattened"}
+        yield {"name": "/".join(map(str, keys)) or "observation", "size": gymnasium.spaces.flatdim(space), **form}

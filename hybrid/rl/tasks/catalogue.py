@@ -3,7 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from hybrid.pipelines import Carried, load
 from hybrid.rl.metrics import COLUMNS
 from hybrid.rl.physics import Backend
 from hybrid.rl.physics.linked import linked_files
+from hybrid.rl.tasks.choices import Choices
+from hybrid.rl.tasks.clips import Clip, read_clip
+from hybrid.rl.tasks.composed import TermTask
 from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
 
 _BUILT_IN = {
@@ -29,6 +32,9 @@ _BUILT_IN = {
     "quadruped-walk": "robots.QuadrupedWalk",
     "go2-walk": "robots.Go2Walk",
     "g1-walk": "robots.G1Walk",
+    "walk": "walk.Walk",
+    "g1-track": "track.G1Track",
+    "arm-push": "push.ArmPush",
 }
 
 
@@ -44,6 +50,8 @@ class TaskSource:
     backend: Backend
     robot: Path | None
     carried: Carried | None = None
+    motion: Clip | None = None
+    choices: Choices = field(default_factory=Choices)
 
     @property
     def tuned_as(self) -> str:
@@ -52,8 +60,18 @@ class TaskSource:
         bases = (f"{base.__module__}.{base.__name__}" for base in getattr(self.factory, "__mro__", ()))
         return next((names[base] for base in bases if base in names), self.name)
 
-    def open(self, count: int, rng: np.random.Generator) -> Task:
-        return self.factory(TaskSetup(count, rng, self.backend, self.carried.path() if self.carried else self.robot))
+    def open(self, count: int, rng: np.random.Generator, is_training: bool = False) -> Task:
+        robot = self.carried.path() if self.carried else self.robot
+        return self.factory(TaskSetup(count, rng, self.backend, robot, self.motion, self.choices, is_training))
+
+    def given(self, choices: Choices, motion: Path | None) -> "TaskSource":
+        if choices.given and not (isinstance(self.factory, type) and issubclass(self.factory, TermTask)):
+            raise UsageError(
+                f"{self.name} is not made of named terms, so it has no setting {next(iter(choices.given))}"
+            )
+        if motion and self.tuned_as != "g1-track" and (self.address in _BUILT_IN or not isinstance(self.factory, type)):
+            raise UsageError(f"--motion is for g1-track and tasks of your own, not for {self.name}")
+        return replace(self, choices=choices, motion=read_clip(motion.absolute()) if motion else None)
 
     def portable(self) -> "TaskSource":
         """A copy that carries the robot's files, for nodes that have neither this disk nor a way to download them."""
@@ -80,8 +98,8 @@ def find_task(task: str | type[Task], backend: Backend = "mujoco", robot: Path |
     if isinstance(task, str) and not task.rpartition(":")[0].endswith(".py"):
         if task.endswith(".py"):
             raise UsageError(f"{task}: name the class too, as {task}:MyTask")
-        if robot and not task.endswith("-walk"):
-            raise UsageError(f"--robot is for the walking tasks and your own; {task} has a fixed model")
+        if robot and not (task in _BUILT_IN and hasattr(_built_in(task), "default_robot")):
+            raise UsageError(f"--robot is for the legged tasks and your own; {task} has a fixed model")
         return TaskSource(
             task, task, _built_in(task) if task in _BUILT_IN else _gymnasium(task, backend), backend, robot
         )
@@ -163,7 +181,7 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     check("terminated", outcome[1], 1)
     if outcome[1].dtype != bool:
         raise UsageError(f"{source.name}: terminated must be an array of bool, not {outcome[1].dtype}")
-    for name, values in task.measures().items():
+    for name, values in (figures := task.measures() | task.endings()).items():
         check(f"the measure {name}", values, 1)
         if name in (*COLUMNS, "env") or not str(name).isidentifier():
             raise UsageError(f"{source.name}: a measure cannot be called {name!r}; choose a new one-word name")
@@ -175,6 +193,7 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
         "task": source.address or source.name,
         "backend": source.backend,
         "robot": source.robot and str(as_sent(source.robot)),
+        **({"motion": str(as_sent(source.motion.path))} if source.motion else {}),
         "control_hertz": task.dt and round(1 / task.dt, 6),
         "observation_size": obs_size,
         "action_size": len(task.actions.low),
@@ -183,4 +202,4 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
         "observation_layout": [{"name": "observation", "size": obs_size}],
         **task.describe(),
     }
-    return Shapes(obs_size, obs_size + extra, task.actions, tuple(task.measures())), description
+    return Shapes(obs_size, obs_size + extra, task.actions, tuple(figures)), description

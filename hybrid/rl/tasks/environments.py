@@ -111,6 +111,7 @@ class Environments:
             "diverged": broken[whole],
             "survival": ~terminated[whole],
             **{name: sums[whole] / length for name, sums in self._sums.items()},
+            **{name: np.where(broken, 0.0, values)[whole] for name, values in self.task.endings().items()},
         }
         for name, values in columns.items():
             self._episodes[name].extend(values.tolist())

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from hybrid.rl.arrays import Array
 from hybrid.rl.physics import Backend, open_physics
+from hybrid.rl.tasks.choices import Choices
 
 if TYPE_CHECKING:
     import mujoco
+
+    from hybrid.rl.tasks.clips import Clip
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,23 @@ class TaskSetup:
     rng: np.random.Generator
     backend: Backend = "mujoco"
     robot: Path | None = None
+    motion: Clip | None = None
+    choices: Choices = field(default_factory=Choices)
+    is_training: bool = False
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What a video draws besides the model: an arrow from `start` to `end`, or with no `end` a ball."""
+
+    WANTED: ClassVar = (0.1, 0.9, 0.2, 0.7)
+    ACTUAL: ClassVar = (0.2, 0.5, 1.0, 0.7)
+
+    start: Array
+    end: Array | None
+    rgba: tuple[float, ...]
+    label: str = ""
+    radius: float = 0.02
 
 
 @dataclass(frozen=True)
@@ -91,6 +111,10 @@ class Task(ABC):
         """Figures about the last step, [count] each. Their means over each episode are logged."""
         return {}
 
+    def endings(self) -> dict[str, Array]:
+        """Figures about the last step, such as `success`. Those of each episode's final step are logged."""
+        return {}
+
     def timed_out(self) -> Array:
         """Episodes that the task itself cuts short, before `episode_steps`."""
         return np.zeros(self.count, bool)
@@ -127,6 +151,10 @@ class MujocoTask(Task):
 
     def diverged(self) -> Array:
         return self.sim.diverged()
+
+    def markers(self) -> list[Marker]:
+        """Of the first environment."""
+        return []
 
     def describe(self) -> dict[str, Any]:
         model = self.sim.model

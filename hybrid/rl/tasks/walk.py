@@ -1,54 +1,28 @@
-"""Walking at a commanded velocity. The robots are in `robots.py`."""
+"""Walking at a commanded velocity. The robots that have tasks of their own are in `robots.py`."""
 
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 import mujoco
 import numpy as np
 
-from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
-from hybrid.rl.physics.rotations import rotation_matrices
+from hybrid.rl.tasks import terms
 from hybrid.rl.tasks.ground import Ground
-from hybrid.rl.tasks.task import ActionSpace, MujocoTask, TaskSetup
+from hybrid.rl.tasks.legged import LeggedTask
+from hybrid.rl.tasks.servos import Range, squared
+from hybrid.rl.tasks.task import Marker
+from hybrid.rl.tasks.terrain import LEVELS, Terrain
 
-ACTION_SCALE = 0.25
-"""Radians of joint target per unit of action."""
-_ACTION_LIMIT = 6.0
-_MAX_TILT = np.radians(60)
-
-# Domain randomisation, drawn anew for each episode.
-_FRICTION = (0.4, 1.2)
-_MASS = (0.85, 1.15)
-_GAINS = (0.85, 1.15)
-# Half-widths of the uniform noise on each sensor.
-_NOISE = {"angular_velocity": 0.2, "gravity": 0.05, "joint_position": 0.01, "joint_velocity": 1.0}
-# Mean seconds between events.
-_PUSH_EVERY, _COMMAND_EVERY = 8.0, 8.0
+# The weights were tuned on a robot whose base stands this high. Lengths and times are scaled from it.
+_USUAL_HEIGHT = 0.3
+_SCAN = np.stack(np.meshgrid(np.linspace(-1, 2, 7), np.linspace(-2 / 3, 2 / 3, 3), indexing="ij"), axis=-1).reshape(
+    -1, 2
+)
 
 
-class Walk(MujocoTask):
-    """Follow a command of forward, sideways and turning speed for 20 s at 50 Hz. A fall ends the episode.
+class Walk(LeggedTask):
+    """Follow a command of forward, sideways and turning speed, and stand still when it is zero."""
 
-    An action is an offset from the default pose for each driven joint's position servo.
-    """
-
-    episode_steps = 1000
-    fields = ("site_xpos",)
-
-    feet: ClassVar[dict[str, float]]
-    """Each foot's site, and where in the gait cycle its swing begins."""
-    sole = 0.0
-    """How far a foot's site is above the ground when the foot stands on it."""
-    gait_hertz = 2.0
-    swing_height = 0.08
-    height: float
-    """Of the base, in metres, when walking."""
-    keyframe = "home"
-    driven = slice(None)
-    """The actuators that the policy drives. The others hold the default pose."""
-    commands = ((-0.6, -0.4, -0.8), (1.0, 0.4, 0.8))
-    push_speed = 0.5
     weights: ClassVar[dict[str, float]] = {
         "tracking": 2.0,
         "turning": 0.75,
@@ -60,179 +34,218 @@ class Walk(MujocoTask):
         "pose": -0.05,
         "contact": 0.5,
         "swing": 1.0,
+        "standing": 1.0,
     }
-    """Reward per second for each term of `_terms`."""
+    defaults: ClassVar[dict[str, Any]] = {"actions.delay": (0.0, 0.01), "episode.failure_cost": 5.0}
 
-    def __init__(self, setup: TaskSetup) -> None:
-        self.robot_file = setup.robot
-        super().__init__(setup)
-        model = self.sim.model
-        self._all_joints = model.actuator_trnid[:, 0]
-        joints = self._all_joints[self.driven]
-        self._qpos_index, self._qvel_index = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
-        self._home = model.key(self.keyframe).qpos.copy()
-        self._ctrl = np.tile(self._home[model.jnt_qposadr[self._all_joints]], (self.count, 1))
-        self._sites = [model.site(name).id for name in self.feet]
-        self._ground = Ground(model)
-        self._stand_on_the_ground()
-        self._offsets = np.array(list(self.feet.values()))
-        limit, ones = np.full(len(joints), _ACTION_LIMIT, np.float32), np.ones(len(joints), np.float32)
-        self.actions = ActionSpace(-limit, limit, centre=0 * ones, scale=ones)
-        self._noise = np.concatenate(
-            [
-                np.full(3 if name in ("angular_velocity", "gravity") else len(joints), size)
-                for name, size in _NOISE.items()
-            ]
-        )
+    def model(self) -> mujoco.MjSpec:
+        spec = super().model()
+        self.terrain = Terrain.chosen(self.settings)
+        if self.terrain:
+            self.terrain.add_to(spec)
+        return spec
 
+    def prepare(self) -> None:
+        super().prepare()
+        get, robot, model = self.settings.get, self.robot, self.sim.model
+        self.episode_steps = max(1, round(get("episode.seconds", 20.0, 0, 3600) / self.dt))
+        self.size = get("robot.size", round(robot.height / _USUAL_HEIGHT, 3), 1e-3)
+        is_biped = len(robot.feet) == 2
+        self.gait_hertz = get("gait.hertz", round((2.4 if is_biped else 2.0) / self.size**0.5, 2), 0.01, 25)
+        self.swing_height = get("gait.swing_height", round((0.04 if is_biped else 0.08) * self.size, 3), 1e-4)
+        self._offsets = self.settings.by_joint("gait.offset", robot.feet, robot.gait_offsets)
+        self._stops = get("gait.stops", True)
+        self._ground = self.terrain.ground if self.terrain else Ground.of(model)
+        if not self.terrain:
+            self._stand_on_the_ground()
+        self._is_sideways = np.isin([model.joint(joint).name for joint in self.joints], robot.sideways)
         self.command = np.zeros((self.count, 3))
         self.gait_phase = np.zeros(self.count)
         """Where each robot is in its gait cycle, from 0 to 1."""
-        self._last_action = np.zeros((self.count, len(joints)))
-        self._dynamics = np.ones((self.count, 3))
-        self._sense()
+        self.level = np.full(self.count, LEVELS - 1)
+        """Of the terrain. With no curriculum it is the hardest."""
+        self._walked, self._asked = np.zeros(self.count), np.zeros(self.count)
+        self._is_first = np.ones(self.count, bool)
+        self._tile = np.zeros((self.count, 2))
 
     def _stand_on_the_ground(self) -> None:
-        """A keyframe is usually made for a floor at 0. On any other ground, the lowest foot is put down on it."""
+        """The default pose is made for a floor at 0. On any other ground, the lowest foot is put down on it."""
         data = mujoco.MjData(self.sim.model)
-        data.qpos = self._home
+        data.qpos = self.home
         mujoco.mj_kinematics(self.sim.model, data)
-        feet = data.site_xpos[self._sites]
+        feet = data.site_xpos[self.foot_sites]
         if (ground := self._ground(feet)).any():
-            self._home[2] -= (feet[:, 2] - self.sole - ground).min()
+            self.home[2] -= (feet[:, 2] - self.robot.sole - ground).min()
 
-    @abstractmethod
-    def model(self) -> mujoco.MjSpec:
-        """A floating base first, position servos, a site at each sole, and the keyframe."""
+    def start(self, ids: Array) -> None:
+        super().start(ids)
+        self.start_qpos[ids, 2] += 0.02
+        if self.terrain:
+            self._tile[ids] = self.terrain.places(self.level[ids], self.rng)
+            turn = self.rng.uniform(0, np.pi, len(ids))
+            self.start_qpos[ids, :2] = self._tile[ids]
+            self.start_qpos[ids, 3:7] = np.stack([np.cos(turn), 0 * turn, 0 * turn, np.sin(turn)], axis=1)
 
     def reset(self, ids: Array) -> None:
-        count, rng = len(ids), self.rng
-        self._dynamics[ids] = np.stack([rng.uniform(*span, count) for span in (_FRICTION, _MASS, _GAINS)], axis=1)
-        self.sim.vary(ids, *self._dynamics[ids].T)
-        qpos = np.tile(self._home, (count, 1))
-        qpos[:, 2] += 0.02
-        qpos[:, self._qpos_index] += rng.uniform(-0.05, 0.05, (count, len(self._qpos_index)))
-        qvel = np.zeros((count, self.sim.model.nv))
-        qvel[:, :6] = rng.uniform(-0.2, 0.2, (count, 6))
-        self.sim.reset(ids, qpos, qvel)
-        self.command[ids] = rng.uniform(*self.commands, (count, 3))
-        self.gait_phase[ids] = rng.random(count)
-        self._last_action[ids] = 0.0
-        self._sense()
+        super().reset(ids)
+        self.gait_phase[ids] = self.rng.random(len(ids))
+        self._walked[ids] = self._asked[ids] = 0.0
 
-    def step(self, action: Array) -> tuple[Array, Array]:
-        if len(pushed := self._every(_PUSH_EVERY)):
-            self.sim.push(pushed, self.rng.uniform(-self.push_speed, self.push_speed, (len(pushed), 2)))
-        self._ctrl[:, self.driven] = self._home[self._qpos_index] + ACTION_SCALE * action
-        self.sim.step(self._ctrl, self.substeps)
+    def act(self) -> None:
+        super().act()
         self.gait_phase = (self.gait_phase + self.gait_hertz * self.dt) % 1.0
-        self._sense()
-        self._velocity_error = np.linalg.norm(self.command[:, :2] - self._velocity[:, :2], axis=1)
-        self._turn_error = np.abs(self.command[:, 2] - self._spin[:, 2])
-        terms = self._terms(action)
-        # A subclass with a `step` of its own may have weights of its own.
-        if self.weights.keys() != terms.keys() and (type(self).step is Walk.step or terms.keys() - self.weights.keys()):
-            wrong = sorted(self.weights.keys() - terms.keys() or terms.keys() - self.weights.keys())[0]
-            fault = "lacks" if wrong in terms else "has the unknown"
-            raise UsageError(f'{type(self).__name__}.weights {fault} "{wrong}"; the terms are {", ".join(terms)}')
-        reward = sum(self.weights[name] * term for name, term in terms.items())
-        self._last_action[:] = action
-        if len(changed := self._every(_COMMAND_EVERY)):
-            self.command[changed] = self.rng.uniform(*self.commands, (len(changed), 3))
-        fallen = (self._gravity[:, 2] > -np.cos(_MAX_TILT)) | (self._height < 0.5 * self.height)
-        # The reward is clipped at 0. If it could be negative, falling over would be the best policy.
-        return np.maximum(reward, 0.0) * self.dt, fallen
+        if self.terrain:
+            self.terrain.wrap(self.sim, self._tile)
+            speed = np.linalg.norm(self.command[:, :2], axis=1)
+            self._asked += speed * self.dt
+            self._walked += (self.velocity[:, :2] * self.command[:, :2]).sum(1) / np.maximum(speed, 1e-6) * self.dt
 
-    def _terms(self, action: Array) -> dict[str, Array]:
-        cycle = (self.gait_phase[:, None] - self._offsets) % 1.0
-        swinging = cycle < 0.5
-        lift = self.swing_height * np.sin(2 * np.pi * cycle)
-        on_arc = np.exp(-np.square((self._foot_height - lift) / (0.6 * self.swing_height)))
-        return {
-            "tracking": np.exp(-np.square(self._velocity_error) / 0.25),
-            "turning": np.exp(-np.square(self._turn_error) / 0.25),
-            "bounce": np.square(self._velocity[:, 2]),
-            "wobble": np.square(self._spin[:, :2]).sum(axis=1),
-            "tilt": np.square(self._gravity[:, :2]).sum(axis=1),
-            "height": np.square(self._height - self.height),
-            "action_rate": np.square(action - self._last_action).sum(axis=1),
-            "pose": np.abs(self._pose).sum(axis=1),
-            "contact": ((self._foot_height < 0.01) != swinging).mean(axis=1),
-            "swing": 2 * (on_arc * swinging).mean(axis=1),
-        }
+    def sense(self) -> None:
+        super().sense()
+        feet = self.sim.fields["site_xpos"][:, self.foot_sites]
+        ground = self._ground(feet)
+        self.foot_height = feet[..., 2] - self.robot.sole - ground
+        self.height = self.sim.qpos[:, 2] - ground.mean(axis=1)
+        """Of the base, above the ground under the feet."""
+        self.velocity_error = np.sqrt(squared(self.command[:, :2] - self.velocity[:, :2]))
+        self.turn_error = np.abs(self.command[:, 2] - self.angular_velocity[:, 2])
+        self.is_walking = self._wants_to_walk()
+        self._cycle = (self.gait_phase[:, None] - self._offsets) % 1.0
+        self.is_swinging = (self._cycle < 0.5) & self.is_walking[:, None]
 
-    def _every(self, seconds: float) -> Array:
-        return np.flatnonzero(self.rng.random(self.count) < self.dt / seconds)
+    def _wants_to_walk(self) -> Array:
+        return np.asarray(self.command.any(axis=1) | (not self._stops))
 
-    def _sense(self) -> None:
-        """Noise-free readings. Vectors are in the base's frame."""
-        qpos, qvel = self.sim.qpos, self.sim.qvel
-        rotation = rotation_matrices(qpos[:, 3:7])
-        self._gravity = -rotation[:, 2]
-        self._velocity = np.einsum("nij,ni->nj", rotation, qvel[:, :3])
-        self._spin = qvel[:, 3:6]
-        self._pose = qpos[:, self._qpos_index] - self._home[self._qpos_index]
-        feet = self.sim.fields["site_xpos"][:, self._sites]
-        self._height, self._foot_height = qpos[:, 2] - self._ground(qpos), feet[..., 2] - self.sole - self._ground(feet)
+    @terms.command(every=8)
+    def command_velocity(
+        self,
+        ids: Array,
+        forward: Range = (-0.6, 1.0),
+        sideways: Range = (-0.4, 0.4),
+        turn: Range = (-0.8, 0.8),
+        standing: float = 0.15,
+    ) -> None:
+        """`standing` is the share of commands that are zero."""
+        low, high = np.transpose([forward, sideways, turn])
+        self.command[ids] = self.rng.uniform(low, high, (len(ids), 3))
+        if standing:
+            self.command[ids[self.rng.random(len(ids)) < standing]] = 0.0
 
-    def _observations(self) -> dict[str, Array]:
+    @terms.curriculum()
+    def curriculum_terrain(self, ids: Array, promote: float = 0.65, demote: float = 0.4) -> None:
+        """By the share of the commanded distance that was walked (Rudin et al. 2022). A fall counts as none."""
+        if self.terrain:
+            share = np.where(self.failed[ids], 0, (self._walked[ids] + 0.1) / (self._asked[ids] + 0.1))
+            level = np.where(self._is_first[ids], 0, self.level[ids] + (share > promote) - (share < demote))
+            # Those that master the last level go back to any, so that the easy ones are not forgotten.
+            self.level[ids] = np.where(level < LEVELS, level.clip(0), self.rng.integers(0, LEVELS, len(ids)))
+            self._is_first[ids] = False
+
+    @terms.observation()
+    def observation_command(self) -> Array:
+        """forward m/s, leftward m/s, anticlockwise rad/s"""
+        return self.command
+
+    @terms.observation()
+    def observation_gait_phase(self) -> Array:
+        """sin and cos of 2*pi*gait_hertz*seconds; with gait_stops, zeros while the command is all zeros"""
         angle = 2 * np.pi * self.gait_phase
-        return {
-            "angular_velocity": self._spin,
-            "gravity": self._gravity,
-            "joint_position": self._pose,
-            "joint_velocity": self.sim.qvel[:, self._qvel_index],
-            "last_action": self._last_action,
-            "command": self.command,
-            "gait_phase": np.stack([np.sin(angle), np.cos(angle)], axis=1),
-        }
+        return np.asarray(np.stack([np.sin(angle), np.cos(angle)], axis=1) * self._wants_to_walk()[:, None])
 
-    def observe(self) -> Array:
-        obs = np.concatenate(list(self._observations().values()), axis=1)
-        obs[:, : len(self._noise)] += self._noise * self.rng.uniform(-1, 1, (self.count, len(self._noise)))
-        return obs
+    @terms.observation(noise=0.05, on=False)
+    def observation_height_scan(self) -> Array:
+        """(the base's height above the ground at each of scan_points, minus standing_height) / standing_height"""
+        forward = self.rotation[:, :2, 0] / np.maximum(np.linalg.norm(self.rotation[:, :2, 0], axis=1)[:, None], 1e-6)
+        axes = np.stack([forward, forward[:, ::-1] * (-1, 1)], axis=1)
+        ground = self._ground(self.sim.qpos[:, None, :2] + (_SCAN * _USUAL_HEIGHT) @ axes)
+        return np.asarray((self.sim.qpos[:, 2:3] - ground) / self.robot.height - 1)
 
-    def privileged(self) -> Array:
-        return np.concatenate([self._velocity, self._height[:, None], self._foot_height, self._dynamics], axis=1)
+    @terms.privileged()
+    def privileged_heights(self) -> Array:
+        return np.column_stack([self.height, self.foot_height])
+
+    @terms.privileged()
+    def privileged_dynamics(self) -> Array:
+        return np.stack([self.variation.get(name, np.ones(self.count)) for name in ("friction", "mass", "gains")], 1)
+
+    @terms.reward
+    def reward_tracking(self, width: float = 0.5) -> Array:
+        return np.exp(-np.square(self.velocity_error / width))
+
+    @terms.reward
+    def reward_turning(self, width: float = 0.5) -> Array:
+        return np.exp(-np.square(self.turn_error / width))
+
+    @terms.reward
+    def reward_bounce(self) -> Array:
+        return np.asarray(np.square(self.velocity[:, 2]) / self.size)
+
+    @terms.reward
+    def reward_wobble(self) -> Array:
+        return squared(self.angular_velocity[:, :2])
+
+    @terms.reward
+    def reward_tilt(self) -> Array:
+        return squared(self.gravity[:, :2])
+
+    @terms.reward
+    def reward_height(self) -> Array:
+        return np.asarray(np.square((self.height - self.robot.height) / self.size))
+
+    @terms.reward
+    def reward_pose(self) -> Array:
+        return np.asarray(np.abs(self.joint_position - self.default_pose).sum(axis=1))
+
+    @terms.reward
+    def reward_splay(self) -> Array:
+        """The squared angles of the joints that roll or yaw a leg."""
+        return squared((self.joint_position - self.default_pose)[:, self._is_sideways])
+
+    @terms.reward
+    def reward_contact(self) -> Array:
+        return np.asarray(((self.foot_height < 0.01) != self.is_swinging).mean(axis=1))
+
+    @terms.reward
+    def reward_swing(self) -> Array:
+        lift = self.swing_height * np.sin(2 * np.pi * self._cycle)
+        on_arc = np.exp(-np.square((self.foot_height - lift) / (0.6 * self.swing_height)))
+        return np.asarray(2 * (on_arc * self.is_swinging).mean(axis=1))
+
+    @terms.reward
+    def reward_standing(self, width: float = 0.15) -> Array:
+        """Being still, with every foot down, at a zero command."""
+        is_planted = (self.foot_height < 0.01).all(axis=1) & ~self.is_walking
+        return np.asarray(is_planted * np.exp(-np.square(self.velocity_error / width)))
+
+    @terms.termination(60.0)
+    def termination_tilt(self, degrees: float) -> Array:
+        return np.asarray(self.gravity[:, 2] > -np.cos(np.radians(degrees)))
+
+    @terms.termination(0.5)
+    def termination_height(self, share: float) -> Array:
+        return np.asarray(self.height < share * self.robot.height)
 
     def measures(self) -> dict[str, Array]:
-        return {"velocity_error": self._velocity_error, "turn_error": self._turn_error}
+        errors = {"velocity_error": self.velocity_error, "turn_error": self.turn_error}
+        return errors | ({"terrain_level": self.level + 1.0} if self.terrain else {}) | super().measures()
+
+    def markers(self) -> list[Marker]:
+        above = self.sim.qpos[0, :3] + (0, 0, 0.8 * self.robot.height)
+        ends = (
+            above + self.rotation[0, :, :2] @ vector[0, :2] * self.size / 2 for vector in (self.command, self.velocity)
+        )
+        label = "command {:+.1f} {:+.1f} m/s {:+.1f} rad/s".format(*self.command[0])
+        return [Marker(above, next(ends), Marker.WANTED, label), Marker(above, next(ends), Marker.ACTUAL)]
 
     def describe(self) -> dict[str, Any]:
-        model = self.sim.model
-        servos = [
-            {
-                "name": model.joint(joint).name,
-                "default_position": float(self._home[model.jnt_qposadr[joint]]),
-                "kp": float(model.actuator_gainprm[index, 0]),
-                "kd": float(-model.actuator_biasprm[index, 2]),
-            }
-            for index, joint in enumerate(self._all_joints)
-        ]
-        driven = servos[self.driven]
-        return {
-            "observation_layout": [
-                {"name": name, "size": part.shape[1], "meaning": _MEANINGS[name]}
-                for name, part in self._observations().items()
-            ],
-            "joint_order": [servo["name"] for servo in driven],
-            "default_pose": [servo["default_position"] for servo in driven],
-            "action_scale": ACTION_SCALE,
-            "kp": [servo["kp"] for servo in driven],
-            "kd": [servo["kd"] for servo in driven],
-            "held_joints": [servo for servo in servos if servo not in driven],
+        resolved = self.settings.resolved
+        spans = [resolved.get(f"commands.velocity.{axis}", (0, 0)) for axis in ("forward", "sideways", "turn")]
+        has_scan = resolved["observations.height_scan"]
+        return super().describe() | {
             "gait_hertz": self.gait_hertz,
-            "command_low": self.commands[0],
-            "command_high": self.commands[1],
+            "gait_stops": self._stops,
+            "command_low": [low for low, _ in spans],
+            "command_high": [high for _, high in spans],
+            "standing_height": self.robot.height,
+            **({"scan_points": (_SCAN * _USUAL_HEIGHT).round(6).tolist()} if has_scan else {}),
         }
-
-
-_MEANINGS = {
-    "angular_velocity": "gyro, in the base's frame, rad/s",
-    "gravity": "unit vector that points down, in the base's frame",
-    "joint_position": "angle minus default_pose, in joint_order, rad",
-    "joint_velocity": "in joint_order, rad/s",
-    "last_action": "the policy's previous output; zeros at the start",
-    "command": "forward m/s, leftward m/s, anticlockwise rad/s",
-    "gait_phase": "sin and cos of 2*pi*gait_hertz*seconds",
-}

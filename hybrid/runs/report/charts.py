@@ -21,6 +21,8 @@ class Line:
     """Finite, in the order of x, and at most a few thousand: `Series` makes such a list."""
     steps: bool = False
     """A value holds until the next."""
+    band: Sequence[tuple[float, float]] = ()
+    """The least and the most at each point, to shade."""
 
 
 def ticks(low: float, high: float, most: int) -> list[float]:
@@ -52,12 +54,14 @@ def path(points: Sequence[Point], steps: bool = False) -> str:
 
 def chart(title: str, lines: Sequence[Line], *, x: str = "seconds", log: bool = False, wide: bool = False) -> Html:
     """`x` names the horizontal axis. `log` suits counts that fall towards 0, which it can show."""
-    lines = [line for line in lines if line.points]
-    if not lines:
+    # A line keeps its colour from one chart to the next, even if one before it is empty.
+    drawn = {index: line for index, line in enumerate(lines) if line.points}
+    if not drawn:
         return Html()
     width, height = 684 if wide else 330, 200
     left, right, top, bottom = 44, width - 16, 8, height - 34
     xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
+    ys += tuple(end for line in lines for ends in line.band for end in ends)
     reach = max(*xs, 1e-9)
     warp, low, high, marks = _vertical(min(ys), max(ys), log)
 
@@ -72,12 +76,17 @@ def chart(title: str, lines: Sequence[Line], *, x: str = "seconds", log: bool = 
     along = time_ticks(reach, most) if x == "seconds" else [(tick, compact(tick)) for tick in ticks(0, reach, most)]
     parts += [_label(text, place((value, ys[0]))[0], bottom + 15, "middle") for value, text in along]
     parts.append(_label("time" if x == "seconds" else x, (left + right) / 2, height - 3, "middle"))
-    for index, line in enumerate(lines):
+    for index, line in drawn.items():
         points, colour = [place(point) for point in line.points], f"c{index % _COLOURS}"
+        if line.band:
+            lows, highs = (
+                [place((x, ends[side])) for (x, _), ends in zip(line.points, line.band, strict=True)] for side in (0, 1)
+            )
+            parts.append(tag(f"path.band.{colour}", d=path(lows + highs[::-1])))
         parts.append(tag(f"path.line.{colour}", d=path(points, line.steps)))
         dots = points if len(points) <= _FEW_POINTS and not line.steps else points[-1:]
         parts += [tag(f"circle.{colour}", cx=dot[0], cy=dot[1], r=2.5) for dot in dots]
-    keys = [key(f"c{index % _COLOURS}", line.name) for index, line in enumerate(lines) if line.name]
+    keys = [key(f"c{index % _COLOURS}", line.name) for index, line in drawn.items() if line.name]
     drawing = tag("svg", parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
     return tag("figure.wide" if wide else "figure", tag("figcaption", tag("b", shortened(title, 60)), keys), drawing)
 

@@ -74,7 +74,11 @@ def page(pipeline: str, status: str, subject: Subject, section: Section | None, 
         _part("Runs in this folder", _runs(runs, status)),
         _settings(subject.folder),
     ]
-    scripts = [asset("table.js"), *map(Html, subject.scripts)]
+    return document(f"{pipeline} · {subject.folder.absolute().name}", parts, subject.scripts)
+
+
+def document(title: str, parts: Sequence[Html | None], own_scripts: Sequence[str] = ()) -> str:
+    scripts = [asset("table.js"), *map(Html, own_scripts)]
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
     # Should any text ever get through as markup, the browser would still neither run nor fetch anything for it.
@@ -83,7 +87,7 @@ def page(pipeline: str, status: str, subject: Subject, section: Section | None, 
         [
             Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
             Html(f'<meta http-equiv="Content-Security-Policy" content="{policy}"><link rel="icon" href="data:,">'),
-            tag("title", f"{pipeline} · {subject.folder.absolute().name} · hybrid"),
+            tag("title", f"{title} · hybrid"),
             tag("style", asset("page.css"), asset("parts.css")),
         ]
     )
