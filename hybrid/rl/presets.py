@@ -88,7 +88,7 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
     "quadruped-walk": _SAC_WALK,
     "go2-walk": _SAC_WALK,
     "g1-walk": _SAC_WALK,
-    "walk": _SAC_WALK,
+    "walk": _SAC_WALK | {"steps": 1_500_000},
     "g1-track": _SAC_WALK | {"hidden": (256, 128), "critic_hidden": (256, 128)},
 }
 
