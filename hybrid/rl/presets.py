@@ -31,7 +31,7 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
     "g1-track": _PPO_WALK
     | {"steps": 5_000_000, "hidden": (256, 128), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
     "arm-push": {
-        "steps": 3_000_000,
+        "steps": 2_000_000,
         "envs": 128,
         "horizon": 32,
         "hidden": (128, 64),
