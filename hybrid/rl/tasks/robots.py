@@ -56,14 +56,8 @@ class Go2Walk(QuadrupedWalk):
 class G1Walk(Walk):
     """Unitree's G1 humanoid. The policy drives the legs, while the waist and arms hold their pose."""
 
-    weights: ClassVar[dict[str, float]] = {
-        **Walk.weights,
-        "tracking": 3.0,
-        "turning": 1.5,
-        "contact": 1.0,
-        "swing": 1.5,
-        "splay": -2.0,
-    }
+    # The gait must pay more than the speed. Otherwise the robot learns to shuffle out of step, and stays there.
+    weights: ClassVar[dict[str, float]] = {**Walk.weights, "turning": 1.0, "contact": 1.25, "swing": 2.5, "splay": -2.0}
     defaults: ClassVar[dict[str, Any]] = {
         **G1,
         # Held joints are welded in training, so on the robot they must be stiff.
@@ -79,6 +73,7 @@ class G1Walk(Walk):
         "commands.velocity.forward": (-0.4, 0.8),
         "commands.velocity.sideways": (-0.3, 0.3),
         "commands.velocity.turn": (-0.6, 0.6),
+        "episode.failure_cost": 0.0,
         "terminations.height": 0.7,
         "terminations.tilt": 45.0,
     }
