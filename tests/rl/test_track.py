@@ -78,6 +78,12 @@ def test_a_wrong_clip_is_refused_with_the_cause(tmp_path, scene, frames, change,
         read_clip(path).sampled(mujoco.MjModel.from_xml_path(str(scene)), 30, 0.02)
 
 
+def test_a_bad_number_in_the_first_frame_does_not_make_it_a_row_of_titles(tmp_path):
+    (tmp_path / "clip.csv").write_text("n/a,0,1,0,0,0,1,0.5\n" + "0,0,1,0,0,0,1,0.5\n" * 3)
+    with pytest.raises(UsageError, match=r"clip\.csv, line 1: .*n/a"):
+        read_clip(tmp_path / "clip.csv")
+
+
 def test_following_the_clip_lasts_to_its_end_and_standing_still_does_not(tmp_path, scene, frames):
     np.savetxt(tmp_path / "clip.csv", frames, delimiter=",")
     task = make(G1Track, count=2, robot=scene, motion=read_clip(tmp_path / "clip.csv"))

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from hybrid.textio import read_lines
 
 _MOST_FRAMES, _MOST_BYTES = 200_000, 1 << 30
 _ROOT = [f"root_{change}{axis}" for change in ("translate", "rotate") for axis in "XYZ"]
+_NUMBER = re.compile(r"\W*\d[\d.,eE+-]*\W*")
 _LAFAN_FPS, _BONES_FPS = 30.0, 120.0
 # In radians. Retargeted clips stray a little past a joint's limits, and ones in another order or unit stray far.
 _MOST_EXCESS = 0.5
@@ -118,9 +120,9 @@ def _read_csv(path: Path) -> Clip:
         while cells and not cells[-1].strip():
             cells.pop()
         try:
-            values = [float(cell.replace(",", ".")) for cell in cells]
+            values = [float(cell.replace(",", ".").replace("−", "-")) for cell in cells]
         except ValueError as error:
-            if rows:
+            if rows or sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= len(_ROOT):
                 raise UsageError(f"{path}, line {number}: {shortened(str(error), 80)}") from None
             titles = [cell.strip().removesuffix("_dof") for cell in cells]
             continue
