@@ -67,6 +67,7 @@ bench-sat: data .venv/bench.installed
 
 bench-rl: data .venv/bench.installed
 	$(BIN)/python benchmarks/rl.py envs training overlap sac peer walking learning presets --robots "$(DATA)/robots"
+	$(BIN)/python benchmarks/rl_robots.py runs/bench-robots --robots "$(DATA)/robots" --walk "$(DATA)/robots/unitree_go1/scene.xml"
 
 bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
 	$(BIN)/python benchmarks/fold.py runs/bench-fold --colabfold $(COLABFOLD)/bin/colabfold_batch \

@@ -1,10 +1,10 @@
 """RL against its peers, all in one run on one machine.
 
     python benchmarks/rl.py envs training overlap             # speed: needs an idle machine and the bench extra
-    python benchmarks/rl.py learning presets --robots FOLDER  # return within a budget of steps
+    python benchmarks/rl.py learning presets                  # return within a budget of steps
     python benchmarks/rl.py sac peer walking --robots FOLDER  # wall time to a good policy: needs an idle machine too
 
-FOLDER holds unitree_go2/scene.xml and unitree_g1/scene.xml. Without it the robots are downloaded.
+FOLDER holds unitree_go2/scene.xml. Without it the robot is downloaded.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from rl_races import CHEETAH, gymnasium_return, onnx_actor, peer, sac, spread, walking
 
-from hybrid.rl import evaluate, train
+from hybrid.rl import train
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.appo import APPO
 from hybrid.rl.presets import preset_settings
@@ -175,12 +175,6 @@ GYMNASIUM_RUNS = [
     ("Walker2d-v5", "ppo", 5_000_000, 3500),
     ("Ant-v5", "ppo", 5_000_000, 2100),
 ]
-# Task, robot, backend and steps.
-WALKING_RUNS = [
-    ("go2-walk", "unitree_go2", "mujoco", 2_500_000),
-    ("g1-walk", "unitree_g1", "mujoco", 1_000_000),
-    ("quadruped-walk", None, "motrix", 600_000),
-]
 
 
 def learning(arguments):
@@ -195,17 +189,6 @@ def learning(arguments):
             results = [train(task, out=arguments.out / f"{name}-{n}", seed=n, **options) for n in arguments.seeds]
             returns = [gymnasium_return(onnx_actor(result.policy.path), task) for result in results]
             print(f"{name}: return {spread(returns)} after {spread([result.steps for result in results])} steps")
-    for task, robot, backend, steps in WALKING_RUNS:
-        if arguments.only in (name := f"{task}-{backend}"):
-            file = arguments.robots / robot / "scene.xml" if robot and arguments.robots else None
-            for label, budget in (("-first-update", 1), ("", steps)):
-                out = arguments.out / (name + label)
-                result = train(task, robot=file, backend=backend, steps=budget, out=out, **common)
-                score = evaluate(out, episodes=100)
-                print(
-                    f"{name}{label}: return {score.episode_return:.1f}, survival {score.survival:.0%}, "
-                    f"velocity error {score.measures['velocity_error']:.3f} m/s {spent(result)}"
-                )
 
 
 def presets(arguments):

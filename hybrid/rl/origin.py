@@ -36,7 +36,7 @@ def resuming(experiment: Experiment, out: Path | None) -> Experiment:
     earlier = checkpoint.origin or _first_format(out, origin, experiment)
     for name, value in origin.items():
         is_unsaid = name in (*_STARTING_VALUES, "init") and getattr(config, name) is None
-        if name != "learning_rate" and not is_unsaid and earlier.get(name, value) != value:
+        if name not in ("learning_rate", "settings") and not is_unsaid and earlier.get(name, value) != value:
             raise UsageError(
                 f"--out {out}: its policy was trained with {_difference(name, earlier[name])}; "
                 f"choose another folder, with --init {out} to begin from this policy"
@@ -59,6 +59,7 @@ def _origin(experiment: Experiment) -> dict[str, Any]:
         "motion": file_digest(config.motion) if config.motion else None,
         "init": config.init.resolve().name if config.init else None,
         **{name: getattr(experiment.settings, name, None) for name in (*_STARTING_VALUES, "learning_rate")},
+        "settings": experiment.description.get("settings"),
         "code": _code_id(experiment.task),
     }
 

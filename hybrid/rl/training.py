@@ -1,6 +1,5 @@
 """`train`: from a config to a run folder with a policy in it."""
 
-import contextlib
 import json
 import platform
 import sys
@@ -118,10 +117,12 @@ def _choices(config: RLConfig, source: TaskSource) -> Choices:
     """A run that is resumed keeps its settings, whatever today's defaults are."""
     terrain = {"terrain.kinds": config.terrain, "observations.height_scan": True} if config.terrain else {}
     given = terrain | read_choices(config.terms, config.set)
-    if config.out and (config.out / "policy.json").exists() and read_checkpoint(config.out):
-        with contextlib.suppress(UsageError):  # Resuming is what mends a damaged file.
-            return stored_choices(ExportedPolicy(config.out).info, source.name, source.factory, given)
-    return Choices(given)
+    checkpoint = read_checkpoint(config.out) if config.out and source.has_terms else None
+    if not config.out or not checkpoint or stored_identity(config.out).get("task") != source.name:
+        return Choices(given)
+    if settings := checkpoint.origin.get("settings"):
+        return Choices(given, settings, is_complete=True)
+    return stored_choices(ExportedPolicy(config.out).info, source.name, source.factory, given)
 
 
 def _resolved(experiment: Experiment) -> RLConfig:

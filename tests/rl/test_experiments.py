@@ -33,6 +33,7 @@ def test_a_run_keeps_its_settings_for_eval_and_resume_and_refuses_others():
     score = evaluate("run", episodes=2)
     assert (score.episode_length, score.measures["reward_alive"]) == (10, 100)
     assert evaluate("run", episodes=2, set={"episode.seconds": 0.1}).episode_length == 5
+    Path("run/policy.json").unlink()
     assert train("quadruped-walk", out="run", **SMALL | {"steps": 192}).metrics[-1]["reward_alive"] == 100
     with pytest.raises(UsageError, match=r"trained with rewards\.alive=100.*--init run"):
         train("quadruped-walk", set={"rewards.alive": 1}, out="run", **SMALL)

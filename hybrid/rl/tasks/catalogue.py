@@ -60,12 +60,16 @@ class TaskSource:
         bases = (f"{base.__module__}.{base.__name__}" for base in getattr(self.factory, "__mro__", ()))
         return next((names[base] for base in bases if base in names), self.name)
 
+    @property
+    def has_terms(self) -> bool:
+        return isinstance(self.factory, type) and issubclass(self.factory, TermTask)
+
     def open(self, count: int, rng: np.random.Generator, is_training: bool = False) -> Task:
         robot = self.carried.path() if self.carried else self.robot
         return self.factory(TaskSetup(count, rng, self.backend, robot, self.motion, self.choices, is_training))
 
     def given(self, choices: Choices, motion: Path | None) -> "TaskSource":
-        if choices.given and not (isinstance(self.factory, type) and issubclass(self.factory, TermTask)):
+        if choices.given and not self.has_terms:
             raise UsageError(
                 f"{self.name} is not made of named terms, so it has no setting {next(iter(choices.given))}"
             )

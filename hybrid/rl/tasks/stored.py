@@ -85,7 +85,7 @@ def _first_walk(info: Mapping[str, Any], own_weights: Mapping[str, float]) -> di
         **{f"robot.kd.{joint}": kd for joint, _, kd in gains},
         **{f"commands.velocity.{axis}": (low, high) for axis, low, high in spans},
         "robot.damping": "file",
-        "robot.driven": info["joint_order"],
+        "robot.driven": info["joint_order"] if is_g1 else "*",
         "actions.scale": info["action_scale"],
         "gait.hertz": info["gait_hertz"],
     }
