@@ -47,9 +47,8 @@ def drift(out):
     falls = sum(envs.step(policy(envs.obs[:, : envs.obs_size])).terminated.sum() for _ in range(999))
     distances, rotation = np.linalg.norm(envs.task.sim.qpos[:, :2], axis=1), envs.task.rotation
     turns = np.abs(np.degrees(np.arctan2(rotation[:, 1, 0], rotation[:, 0, 0])))
-    print(
-        f"  standing: drifts {distances.mean():.3f} m (at most {distances.max():.3f}), turns {turns.mean():.1f}°, {falls} falls"
-    )
+    moved = f"{distances.mean():.3f} m (at most {distances.max():.3f}) and {turns.mean():.1f}°"
+    print(f"  standing: drifts {moved}, with {falls} falls")
 
 
 def deploy(out, scene):

@@ -8,6 +8,7 @@ from hybrid.errors import UsageError
 from hybrid.rl.physics import open_physics
 from hybrid.rl.tasks import classic, robots
 from hybrid.rl.tasks.task import TaskSetup
+from tests.rl.conftest import make
 
 # A 2 kg box on the floor, and a 1 kg weight that hangs from a servo.
 RIG = """
@@ -80,3 +81,5 @@ def test_motrix_refuses_a_task_that_reads_what_it_lacks():
     pytest.importorskip("motrixsim")
     with pytest.raises(UsageError, match=r"cfrc_ext.*--backend mujoco"):
         classic.Ant(TaskSetup(1, np.random.default_rng(0), "motrix"))
+    with pytest.raises(UsageError, match="heightfield; use --backend mujoco"):
+        make(backend="motrix", given={"terrain.kinds": "slopes"})

@@ -23,6 +23,8 @@ class MotrixPhysics:
     def __init__(self, spec: mujoco.MjSpec, count: int, fields: tuple[str, ...]) -> None:
         if missing := [name for name in fields if name != "site_xpos"]:
             raise UsageError(f"this task reads {', '.join(missing)}, which only --backend mujoco provides")
+        if any(not heightfield.file for heightfield in spec.hfields):
+            raise UsageError("--backend motrix lets a robot fall through a generated heightfield; use --backend mujoco")
         # Its pool would otherwise take, and pin itself to, every core. It can be set only once in a process.
         with contextlib.suppress(RuntimeError):
             motrixsim.init_thread_pool(num_threads=1)
