@@ -87,7 +87,7 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
     "Humanoid-v5": {"steps": 5_000_000, "gamma": 0.99},
     "quadruped-walk": _SAC_WALK,
     "go2-walk": _SAC_WALK,
-    "g1-walk": _SAC_WALK,
+    "g1-walk": _SAC_WALK | {"steps": 4_000_000},
     "walk": _SAC_WALK | {"steps": 1_500_000},
     "g1-track": _SAC_WALK | {"hidden": (256, 128), "critic_hidden": (256, 128)},
 }
