@@ -95,7 +95,8 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
             done = int(history[-1]["steps"]) if history else 0
             for name, value in description.get("settings", {}).items():
                 print(f"{name}: {json.dumps(value)}")
-            print(f"# would train from step {done:,} to {max(done, experiment.settings.steps):,}")
+            plan = f"would train from step {done:,} to {max(done, experiment.settings.steps):,}"
+            print(f"# {plan}" if source.has_terms else plan)
             return Training(folder.path, history, {})
         with MetricsLog(folder, history) as log:
 

@@ -45,6 +45,15 @@ def test_a_run_keeps_its_settings_for_eval_and_resume_and_refuses_others():
     assert ExportedPolicy("run").info["steps"] == 256
 
 
+def test_a_dry_run_prints_a_file_of_settings_that_gives_the_same_task(capsys):
+    command = ["run", "rl", "quadruped-walk", "--dry-run", "--executor", "inline", "--gpus", "0"]
+    assert main([*command, "--set", "robot.kp.*knee=50"]) == 0
+    Path("all.yaml").write_text(printed := capsys.readouterr().out)
+    assert yaml.safe_load(printed)["robot.kp.FL_knee"] == 50
+    assert main([*command, "--terms", "all.yaml"]) == 0
+    assert capsys.readouterr().out == printed
+
+
 @pytest.mark.parametrize("algo", ["ppo", "fastsac", "flashsac"])
 def test_init_with_terrain_and_history_starts_from_the_same_policy(algo):
     options = SMALL | {"algo": algo} | (SAC if algo != "ppo" else {})
