@@ -63,7 +63,7 @@ class RLConfig(RunConfig):
     task: Positional[str]
     """A Gymnasium id such as HalfCheetah-v5; walk, go2-walk, g1-walk, g1-track or arm-push; or FILE.py:Class."""
     algo: Literal["auto", Algorithm] = "auto"
-    """ppo is lock-step and repeatable; in the rest, collectors run on. auto is ppo; for walk and g1-track, fastsac."""
+    """ppo is lock-step and repeatable; in the rest, collectors run on. auto is ppo, or for walk fastsac."""
     steps: int | None = None
     """Environment steps, counting those before a resume. By default the preset's, or no end with a time limit."""
     time_limit: float | None = None
@@ -192,7 +192,7 @@ class RLConfig(RunConfig):
 
     @property
     def algorithm(self) -> Algorithm:
-        return ("fastsac" if self.task in ("walk", "g1-track") else "ppo") if self.algo == "auto" else self.algo
+        return ("fastsac" if self.task == "walk" else "ppo") if self.algo == "auto" else self.algo
 
     def _check_algorithm(self) -> None:
         """A flag that would have no effect is refused."""

@@ -29,7 +29,7 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
     "g1-walk": _PPO_WALK | {"steps": 10_000_000, "gamma": 0.98},
     "walk": _PPO_WALK | {"steps": 5_000_000},
     "g1-track": _PPO_WALK
-    | {"steps": 5_000_000, "hidden": (256, 128), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
+    | {"steps": 5_000_000, "horizon": 24, "hidden": (128, 64), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
     "arm-push": {
         "steps": 2_000_000,
         "envs": 128,

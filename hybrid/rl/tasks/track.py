@@ -16,6 +16,7 @@ from hybrid.rl.tasks.servos import squared
 from hybrid.rl.tasks.task import Marker
 
 _G1_PARTS = ("knee_link", "ankle_roll_link", "elbow_link", "wrist_yaw_link")
+_STIFFER = {"*_hip_*_joint": 150.0, "*_knee_joint": 200.0, "*_ankle_pitch*": 100.0, "waist_*": 150.0}
 
 
 class G1Track(LeggedTask):
@@ -32,9 +33,14 @@ class G1Track(LeggedTask):
     }
     defaults: ClassVar[dict[str, Any]] = {
         **G1,
+        # With walking's softer gains, the legs and the waist fold under the clip's own angles.
+        **{f"robot.kp.{joints}": kp for joints, kp in _STIFFER.items()},
+        "robot.kd.*_ankle_pitch*": 4.0,
+        "robot.kd.*_hip_*_joint": 5.0,
+        "robot.kd.waist_*": 5.0,
         "robot.driven": "*",
         "motion.bodies": ("torso_link", *(f"{side}_{part}" for side in ("left", "right") for part in _G1_PARTS)),
-        "actions.scale": 0.3,
+        "actions.scale": 0.2,
         "actions.delay": (0.0, 0.01),
         "randomisations.push": 0.2,
         "randomisations.start_velocity": 0.1,
