@@ -100,8 +100,9 @@ def _fold(session: RunSession[FoldConfig], inputs: Inputs) -> FoldResult:
             fold(whole)
     finally:
         result = results.write_table(queries)
-    if not result.failures:
-        search.discard_progress(folder.path)
+    # Once every query has its alignment, the shards' hits are of no more use.
+    if not (result.failures or config.limit):
+        folder.clear_cache()
     return result
 
 

@@ -34,9 +34,10 @@ class Init:
             elif name.endswith(_INPUT_WEIGHTS) or "normaliser." in name or ".input_norm." in name:
                 widths = array.shape[-1], state[name].shape[-1]
                 had, has = next(pair for pair in zip(before, now, strict=True) if tuple(map(len, pair)) == widths)
-                shared = [column for column in has if column in set(had)]
+                places = {column: place for place, column in enumerate(had)}
+                sources = {place: places[column] for place, column in enumerate(has) if column in places}
                 taken[name] = state[name] * (not name.endswith(_INPUT_WEIGHTS))
-                taken[name][..., list(map(has.index, shared))] = array[..., list(map(had.index, shared))]
+                taken[name][..., list(sources)] = array[..., list(sources.values())]
         return state | taken
 
 

@@ -14,7 +14,7 @@ from hybrid.files import PARTIAL_PREFIX, SOFT_SUFFIX, lock_file, write_atomicall
 from hybrid.jobpaths import persistent_path
 from hybrid.runs.codec import untagged
 from hybrid.runs.config import refuse_url
-from hybrid.runs.outputs import OWN_NAMES, Outputs, inside
+from hybrid.runs.outputs import CACHE, OWN_NAMES, Outputs, inside
 
 FORMAT_VERSION = 1
 _MARKER, _LOCK = "run.json", ".lock"
@@ -147,6 +147,11 @@ class RunFolder:
     def keep(self, subfolder: str) -> None:
         """Never list the files in this subfolder as stale, since later runs may use them."""
         self.outputs.kept_folders.append(f"{subfolder}/")
+
+    def clear_cache(self) -> None:
+        """Forget the results of the stages that have `cache=True`. Call it between runs."""
+        if not self.is_dry_run:
+            (self.path / CACHE).unlink(missing_ok=True)
 
     def write_own(self, name: str, data: bytes | str) -> Path:
         write_atomically(inside(self.path, name), data)

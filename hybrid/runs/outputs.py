@@ -16,6 +16,7 @@ from hybrid.errors import UsageError
 from hybrid.files import JsonLines, as_bytes, file_digest, sync_files, write_atomically
 
 RECORD, KEPT, INTERNAL = "written.jsonl", "kept", ".hybrid"
+CACHE = f"{INTERNAL}/cache-1.sqlite"
 OWN_NAMES = {
     *("run.json", ".lock", RECORD, "manifest.json", "config.yaml", "events.jsonl", "ledger.jsonl", "summary.json"),
     *("report.html", "state", INTERNAL),

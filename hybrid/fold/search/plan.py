@@ -18,7 +18,6 @@ from hybrid.pipelines import Pipeline, Queue, RunSession
 # Packed, for a long protein.
 _HIT_BYTES = 500
 _LEAST_QUEUE, _GIB = 1024, 1 << 30
-_SAVED_PROGRESS = ".hybrid/cache-1.sqlite"
 
 
 class SearchPlan:
@@ -45,11 +44,6 @@ class SearchPlan:
 
     def add_stages(self, pipeline: Pipeline, is_last: bool) -> Pipeline:
         return add_stages(pipeline, self._source, self._config.pairing, is_last)
-
-    def discard_progress(self, folder: Path) -> None:
-        """Once every query has its alignment, the shards' hits are of no more use."""
-        if not (self._config.dry_run or self._config.limit):
-            (folder / _SAVED_PROGRESS).unlink(missing_ok=True)
 
 
 def add_stages(pipeline: Pipeline, source: Source, pairing: Pairing, is_last: bool) -> Pipeline:

@@ -12,9 +12,7 @@ from hybrid.errors import HybridError
 from hybrid.files import writing
 from hybrid.pipelines.worker.outputs import Miss
 from hybrid.runs import codec
-from hybrid.runs.outputs import INTERNAL, inside
-
-_FILE = f"{INTERNAL}/cache-1.sqlite"
+from hybrid.runs.outputs import CACHE, inside
 
 
 class CacheReader:
@@ -39,7 +37,7 @@ class Cache:
     """`versions` has a digest of each stage that has a cache. With `force`, nothing counts as held."""
 
     def __init__(self, folder: Path, versions: Mapping[str, str], force: bool) -> None:
-        self._path, self._versions = inside(folder, _FILE).absolute(), versions
+        self._path, self._versions = inside(folder, CACHE).absolute(), versions
         with writing(self._path):
             self._path.parent.mkdir(exist_ok=True)
         self.held: dict[str, set[str]] = {name: set() for name in versions}

@@ -8,7 +8,7 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.rl.physics.mjcf import compile_model
 from hybrid.rl.physics.servos import torque_limits
-from hybrid.rl.tasks.ground import is_fixed
+from hybrid.rl.tasks.ground import remove_ground
 
 _SECONDS, _LEAST_HEIGHT, _MOST_TILT = 2.0, 0.6, np.radians(30)
 
@@ -16,8 +16,7 @@ _SECONDS, _LEAST_HEIGHT, _MOST_TILT = 2.0, 0.6, np.radians(30)
 def check_standing(path: Path, spec: mujoco.MjSpec, feet: tuple[str, ...], height: float) -> None:
     """On a plane. A biped needs a policy to balance, so its base is kept upright and can only sink."""
     spec = spec.copy()
-    for geom in [geom for geom in spec.geoms if is_fixed(geom.parent)]:
-        spec.delete(geom)
+    remove_ground(spec)
     spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), contype=0, conaffinity=1)
     model = compile_model(spec)
     data, home, joints = mujoco.MjData(model), model.key("home").qpos, model.actuator_trnid[:, 0]

@@ -19,6 +19,11 @@ def is_fixed(body: mujoco.MjsBody) -> bool:
     return body.name == "world" or (not body.joints and is_fixed(body.parent))
 
 
+def remove_ground(spec: mujoco.MjSpec) -> None:
+    for geom in [geom for geom in spec.geoms if is_fixed(geom.parent)]:
+        spec.delete(geom)
+
+
 @dataclass(frozen=True, eq=False)
 class Ground:
     heights: Array

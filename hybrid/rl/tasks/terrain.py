@@ -14,7 +14,7 @@ from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
 from hybrid.rl.physics import Physics
 from hybrid.rl.tasks.choices import TaskSettings
-from hybrid.rl.tasks.ground import Ground, is_fixed
+from hybrid.rl.tasks.ground import Ground, remove_ground
 
 LEVELS = 5
 
@@ -77,8 +77,7 @@ class Terrain:
 
     def add_to(self, spec: mujoco.MjSpec) -> None:
         """In place of the model's own ground."""
-        for geom in [geom for geom in spec.geoms if is_fixed(geom.parent)]:
-            spec.delete(geom)
+        remove_ground(spec)
         heights, half = self._heights.T, (np.array(self._heights.shape) - 1) * _SPACING / 2
         rows, columns = heights.shape
         size = (*half, np.ptp(heights), 0.1)
