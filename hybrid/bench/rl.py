@@ -12,12 +12,12 @@ from hybrid.accelerators.selfcheck import relative_error
 from hybrid.bench.measures import Busy, Kernel, Setup, Timing, busy
 from hybrid.cluster.machine import local_machine
 from hybrid.rl import ActionSpace, RLConfig, train
-from hybrid.rl.experiment import collecting_cores
 from hybrid.rl.learning import graphs
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.devices import choose_device
 from hybrid.rl.learning.learner import Mode
 from hybrid.rl.learning.tuning import TOLERANCE, Rehearsal, Tuner
+from hybrid.rl.resources import collecting_cores
 from hybrid.rl.settings import Algorithm
 from hybrid.rl.tasks.task import Shapes
 

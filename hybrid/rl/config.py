@@ -10,8 +10,8 @@ from hybrid.accelerators.selfcheck import Kernels
 from hybrid.errors import UsageError
 from hybrid.pipelines import Positional, RunConfig
 from hybrid.rl.physics import Backend
-from hybrid.rl.presets import preset_settings
-from hybrid.rl.settings import Algorithm, PPOSettings, Preset, SACSettings, Settings
+from hybrid.rl.presets import Kind, preset_settings
+from hybrid.rl.settings import Activation, Algorithm, PPOSettings, Preset, SACSettings, Settings
 
 Device = Literal["auto", "cpu", "cuda", "rocm", "mps", "xpu"]
 
@@ -25,6 +25,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "envs": (1, 65_536),
     "horizon": (1, 65_536),
     "hidden": (1, 8192),
+    "channels": (1, 1024),
     "initial_std": (1e-3, 100),
     "epochs": (1, 1000),
     "minibatches": (1, 65_536),
@@ -61,7 +62,7 @@ class RLConfig(RunConfig):
     """A hyperparameter that is left as None comes from the task's preset."""
 
     task: Positional[str]
-    """A Gymnasium id such as HalfCheetah-v5; walk, go2-walk, g1-walk, g1-track or arm-push; or FILE.py:Class."""
+    """A Gymnasium id such as Ant-v5 or ALE/Pong-v5; walk, go2-walk, g1-walk, g1-track, arm-push; or FILE.py:Class."""
     algo: Literal["auto", Algorithm] = "auto"
     """ppo is lock-step and repeatable; in the rest, collectors run on. auto is ppo, or for walk fastsac."""
     steps: int | None = None
@@ -98,6 +99,8 @@ class RLConfig(RunConfig):
     """Whether to use torch.compile. auto times it on an accelerator, and leaves it off on a CPU."""
     collectors: int | None = None
     """Processes that share the environments. By default one per core, with at least 16 environments each."""
+    inference: Literal["auto", "onnx", "torch"] = "auto"
+    """With images: onnx encodes them on the collectors' cores, and torch on the learner's device. auto chooses."""
     learners: int = 1
     """Learners that share each batch and average their gradients. Each takes a GPU if there are any."""
     checkpoint_every: float | None = None
@@ -116,10 +119,12 @@ class RLConfig(RunConfig):
     max_lag: int | None = None
     """All but ppo: how many rollouts a collector may run ahead of the learner."""
 
-    activation: Literal["tanh", "elu"] | None = None
+    activation: Activation | None = None
     """ppo, appo: of the hidden layers."""
+    channels: tuple[int, ...] | None = None
+    """ppo, appo, with images: of the three convolutions, such as 32,64,64."""
     initial_std: float | None = None
-    """ppo, appo: exploration noise at the start."""
+    """ppo, appo, with continuous actions: exploration noise at the start."""
     epochs: int | None = None
     """ppo, appo: passes over the samples in each update."""
     minibatches: int | None = None
@@ -180,6 +185,8 @@ class RLConfig(RunConfig):
                 raise UsageError(f"{_flag(name)}: give from 1 to {_MOST_LAYERS} widths, such as 256,128")
             if widths and self.algo == "flashsac" and len(set(widths)) > 1:
                 raise UsageError(f"{_flag(name)}: flashsac's residual blocks all have one width, such as 128,128")
+        if self.channels is not None and len(self.channels) != 3:
+            raise UsageError("--channels: give three widths, such as 32,64,64")
         self._check_algorithm()
         if self.gpus == 0 and self.device not in ("auto", "cpu"):
             raise UsageError(f"--device {self.device} contradicts --gpus 0: leave out one of them")
@@ -209,9 +216,11 @@ class RLConfig(RunConfig):
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
         return {name: value for name, value in values.items() if value is not None}
 
-    def settings(self, preset: Preset, cores: int = 1, tuned_as: str | None = None) -> Settings:
+    def settings(
+        self, preset: Preset, cores: int = 1, tuned_as: str | None = None, kind: Kind = "continuous"
+    ) -> Settings:
         """The preset, sized for `cores` collecting cores, with this config's overrides applied."""
-        defaults = preset_settings(tuned_as or self.task, self.algorithm, preset, cores, self.steps, self.envs)
+        defaults = preset_settings(tuned_as or self.task, self.algorithm, preset, cores, self.steps, self.envs, kind)
         endless: dict[str, Any] = {"steps": _RANGES["steps"][1]} if self.time_limit is not None else {}
         settings = dataclasses.replace(defaults, **endless | self._given(type(defaults)))
         for name, count in (("collectors", self.collectors or 1), ("learners", self.learners)):

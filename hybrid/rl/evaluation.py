@@ -1,7 +1,8 @@
 """`evaluate`: how good an exported policy is, with no exploration noise."""
 
+import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,10 +105,14 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
     source = find_task(task or info["task"], config.backend or info["backend"], robot)
     choices = stored_choices(info, source.name, source.factory, read_choices(config.terms, config.set))
     source = source.given(choices, config.motion or (Path(info["motion"]) if info.get("motion") else None))
-    shapes, _ = inspect_task(source)
-    sizes, trained = (shapes.obs_size, len(shapes.actions.low)), (info["observation_size"], info["action_size"])
+    source = replace(source, flattens_images="images" not in info)
+    shapes, description = inspect_task(source)
+    sizes, trained = (shapes.obs_size, shapes.actions.size), (info["observation_size"], info["action_size"])
     if sizes != trained:
         raise UsageError(f"{source.name} has (observations, actions) of {sizes}, but {policy.path} has {trained}")
+    for name in ("images", "action_choices", "action_start", "action_mask"):
+        if (ours := json.dumps(description.get(name))) != (theirs := json.dumps(info.get(name))):
+            raise UsageError(f"{source.name} has {name} of {ours}, but {policy.path} has {theirs}")
     if config.video:
         from hybrid.rl.video import film
 
@@ -117,7 +122,7 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
     # Each environment's first episode counts, and no other: short episodes would otherwise count most often.
     first: dict[int, dict[str, float]] = {}
     while len(first) < config.episodes:
-        envs.step(policy(envs.obs[:, : envs.obs_size]))
+        envs.step(policy(envs.inputs()))
         ended = envs.take_episodes()
         for position, env in enumerate(ended.get("env", ())):
             first.setdefault(int(env), {name: float(values[position]) for name, values in ended.items()})

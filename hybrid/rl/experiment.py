@@ -7,14 +7,16 @@ from hybrid.errors import UsageError
 from hybrid.pipelines import Machine
 from hybrid.rl.config import RLConfig
 from hybrid.rl.init import Init
+from hybrid.rl.resources import Collectors, learner_gpus
 from hybrid.rl.settings import PPOSettings, Preset, SACSettings, Settings
 from hybrid.rl.tasks.catalogue import TaskSource
+from hybrid.rl.tasks.spaces import DiscreteActions
 from hybrid.rl.tasks.task import Shapes
 
-# With fewer, a collector spends more time in Python than in physics.
-_LEAST_ENVS_PER_COLLECTOR = 16
 # The rollout itself (1); packed, stored and normalised copies, each doubled by next observations (6); a minibatch (1).
 _COPIES_OF_A_ROLLOUT = 8
+# If no frame repeats: the rollout, in transit and joined (3), and the store, which has room for twice as many (2).
+_COPIES_OF_IMAGES = 5
 # The buffer (or its copy from the device), the checkpoint, and the checkpoint's copies in transit to the driver.
 _COPIES_OF_REPLAY = 4
 _CHECKPOINT_SECONDS = 30.0
@@ -27,7 +29,7 @@ class Experiment:
     config: RLConfig
     preset: Preset
     settings: Settings
-    collectors: int
+    collectors: Collectors
     task: TaskSource
     shapes: Shapes
     description: dict[str, Any]
@@ -45,15 +47,19 @@ class Experiment:
         network = ",".join(map(str, settings.hidden))
         if isinstance(settings, PPOSettings):
             network += f" {settings.activation}"
+            if shapes.images:
+                network += f" after convolutions of {','.join(map(str, settings.channels))}"
         elif isinstance(settings, SACSettings):
             critics = ",".join(map(str, settings.critic_hidden))
             network += f" (critics {critics}, {settings.atoms} atoms, action range {settings.action_range:g})"
+        images = "".join(f" and {image.name} of {'×'.join(map(str, image.shape))}" for image in shapes.images)
+        actions = shapes.actions
         return {
             "task": self.task.name,
             "algorithm": self.config.algo,
             "network": network,
-            "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}",
-            "actions": len(shapes.actions.low),
+            "observations": f"{shapes.obs_size}+{shapes.critic_obs_size - shapes.obs_size}{images}",
+            "actions": f"discrete, of {actions.choices}" if isinstance(actions, DiscreteActions) else actions.size,
         }
 
     @property
@@ -64,13 +70,9 @@ class Experiment:
     def learner_memory(self) -> int:
         settings, shapes = self.settings, self.shapes
         rounds = settings.replay / self.config.learners if isinstance(settings, PPOSettings) else 1
-        floats = rounds * settings.envs * settings.horizon * (shapes.critic_obs_size + len(shapes.actions.low))
-        return int(4 * floats * _COPIES_OF_A_ROLLOUT) + _COPIES_OF_REPLAY * self.replay_bytes
-
-    @property
-    def learner_gpus(self) -> int:
-        """`--gpus N` sets a GPU aside even for a learner that is told not to use it."""
-        return int(self.config.device not in ("cpu", "mps") or bool(self.config.gpus))
+        floats = shapes.critic_obs_size + shapes.actions.size + shapes.mask_size
+        step = 4 * floats * _COPIES_OF_A_ROLLOUT + sum(image.nbytes for image in shapes.images) * _COPIES_OF_IMAGES
+        return int(rounds * settings.envs * settings.horizon * step) + _COPIES_OF_REPLAY * self.replay_bytes
 
     @property
     def checkpoint_seconds(self) -> float:
@@ -79,35 +81,27 @@ class Experiment:
         )
 
 
-def learner_threads(config: RLConfig, machine: Machine) -> int:
-    return max(1, min(8, machine.cpus // 4 // config.learners))
-
-
-def collecting_cores(config: RLConfig, machine: Machine) -> int:
-    if config.collectors:
-        return config.collectors
-    # An off-policy learner is never idle, so a collector that shared its core would slow it down.
-    taken = config.learners * learner_threads(config, machine) if config.algo in ("fastsac", "flashsac") else 0
-    return max(1, machine.cpus - taken)
-
-
-def count_collectors(config: RLConfig, settings: Settings, machine: Machine) -> int:
-    """A multiple of the number of learners, so that every round can be dealt evenly."""
-    wanted = min(collecting_cores(config, machine), settings.envs // _LEAST_ENVS_PER_COLLECTOR)
-    return config.collectors or max(1, wanted // config.learners) * config.learners
+def check_spaces(config: RLConfig, task: str, shapes: Shapes) -> None:
+    """Refuse an algorithm or a flag that does not suit the task's actions or observations."""
+    is_discrete = isinstance(shapes.actions, DiscreteActions)
+    if config.algo in ("fastsac", "flashsac") and (is_discrete or shapes.images):
+        kind = "discrete actions" if is_discrete else "images"
+        raise UsageError(f"--algo {config.algo} cannot learn from {kind}, which {task} has: use --algo ppo or appo")
+    if is_discrete and config.initial_std is not None:
+        raise UsageError(f"--initial-std is for continuous actions, and {task} has discrete ones: use --entropy")
+    for flag, is_given in (("--channels", config.channels), ("--inference", config.inference != "auto")):
+        if is_given and not shapes.images:
+            raise UsageError(f"{flag} is for a task with images, and {task} has none")
 
 
 def check_fit(experiment: Experiment, machine: Machine) -> None:
     """Refuse, by the name of the flag to change, what would fail later on. A GPU's memory is checked by its learner."""
     settings, learners = experiment.settings, experiment.config.learners
-    if experiment.learner_gpus and 0 < machine.gpus < learners:
+    collectors = experiment.collectors.count
+    if learner_gpus(experiment.config, experiment.collectors) and 0 < machine.gpus < learners:
         raise UsageError(f"--learners {learners}: each needs a GPU, and there are {machine.gpus}")
     if isinstance(settings, PPOSettings):
-        envs = (
-            settings.envs // experiment.collectors * experiment.collectors // learners
-            if learners > 1
-            else settings.envs
-        )
+        envs = settings.envs // collectors * collectors // learners if learners > 1 else settings.envs
         if settings.minibatches > envs * settings.horizon:
             raise UsageError(
                 f"--minibatches {settings.minibatches}: more than the {envs} × {settings.horizon} samples "

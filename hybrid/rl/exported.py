@@ -11,9 +11,11 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.rl.arrays import Array
+from hybrid.rl.encoder import open_session
 from hybrid.rl.policy import Policy
 
 FORMAT_VERSION = 2
+_DTYPES = {"tensor(float)": "float32", "tensor(uint8)": "uint8", "tensor(bool)": "bool"}
 # A policy is passed on without its run, and these may be paths on the machine that trained it.
 _LOCAL = ("task", "robot", "motion")
 
@@ -24,8 +26,9 @@ def files(policy: Policy, description: Mapping[str, Any]) -> dict[str, bytes | s
 
 
 class ExportedPolicy:
-    """Call it with raw observations, [n] or [batch, n], for deterministic actions within bounds.
+    """Call it with a raw observation, or a batch of them, for deterministic actions within bounds.
 
+    A policy with several `inputs`, such as `obs` and `action_mask`, takes a dict of them.
     `path` is the ONNX file that it runs, and `info` is `policy.json`.
     """
 
@@ -51,25 +54,42 @@ class ExportedPolicy:
 
     @cached_property
     def _session(self) -> Any:
-        import onnxruntime
         from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
         try:
-            return onnxruntime.InferenceSession(self._model, options, providers=["CPUExecutionProvider"])
+            return open_session(self._model)
         except (state.InvalidProtobuf, state.InvalidArgument, state.InvalidGraph, state.Fail):
             raise UsageError(f"{self.path}: not an ONNX model; resume the run to write the file again") from None
 
-    def __call__(self, obs: Array) -> Array:
-        obs, size = np.asarray(obs, np.float32), self.info["observation_size"]
-        if obs.ndim not in (1, 2) or obs.shape[-1] != size:
-            raise UsageError(f"the policy takes observations of shape ({size},) or (batch, {size}), not {obs.shape}")
-        action: Array = self._session.run(["action"], {"obs": np.atleast_2d(obs)})[0]
-        return action if obs.ndim == 2 else action[0]
+    @cached_property
+    def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape, without the batch, and the dtype of each, by name."""
+        return {each.name: (tuple(each.shape[1:]), _DTYPES[each.type]) for each in self._session.get_inputs()}
+
+    def __call__(self, obs: Any) -> Array:
+        given, inputs = obs if isinstance(obs, Mapping) else {"obs": obs}, self.inputs
+        if given.keys() != inputs.keys():
+            raise UsageError(f"the policy takes a dict of {', '.join(inputs)}, and was given {', '.join(given)}")
+        arrays = {name: _checked(name, given[name], *inputs[name]) for name in inputs}
+        batches = {array.shape[: array.ndim - len(inputs[name][0])] for name, array in arrays.items()}
+        if len(batches) > 1:
+            raise UsageError(f"the policy's inputs must have the same batch, but they have {sorted(batches)}")
+        feed = {name: array.reshape(-1, *inputs[name][0]) for name, array in arrays.items()}
+        action: Array = self._session.run(["action"], feed)[0]
+        return action if batches.pop() else action[0]
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
         return f"ExportedPolicy({str(self.path)!r})"
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Array:
+    array, what = np.asarray(value), "observations" if name == "obs" else name
+    if shape not in (array.shape, array.shape[1:]):
+        batched = ", ".join(map(str, ("batch", *shape)))
+        raise UsageError(f"the policy takes {what} of shape {shape} or ({batched}), not {array.shape}")
+    if dtype == "uint8" and array.dtype.kind == "f":
+        raise UsageError(f"the policy takes {what} as uint8, from 0 to 255, not as {array.dtype}")
+    return array.astype(dtype, copy=False)

@@ -10,37 +10,53 @@ from hybrid.rl.arrays import Array
 
 
 class Graph:
-    """An ONNX graph from `obs` to `action`, built one node at a time."""
+    """An ONNX graph, built one node at a time. Shapes leave out the batch, which comes first."""
+
+    FLOAT = 1
+    """ONNX's code for float32."""
 
     def __init__(self) -> None:
+        self._inputs: list[Any] = []
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
 
-    def add(self, operator: str, *operands: str | Array | float, **attributes: Any) -> str:
-        """An operand is a constant, or the name that an earlier `add` returned."""
+    def input(self, name: str, dtype: str, shape: tuple[int, ...]) -> str:
+        self._inputs.append(_declared(name, dtype, shape))
+        return name
+
+    def add(self, operator: str, *operands: str | Array | float | tuple[int, ...], **attributes: Any) -> str:
+        """An operand is a name that `input` or `add` returned, or a constant: int64 if a tuple, or else float32."""
         from onnx import helper, numpy_helper
 
         output, inputs = f"{operator.lower()}_{len(self._nodes)}", []
         for position, operand in enumerate(operands):
             inputs.append(operand if isinstance(operand, str) else f"{output}.{position}")
             if not isinstance(operand, str):
-                self._constants.append(numpy_helper.from_array(np.asarray(operand, np.float32), inputs[-1]))
+                constant = np.asarray(operand, np.int64 if isinstance(operand, tuple) else np.float32)
+                self._constants.append(numpy_helper.from_array(constant, inputs[-1]))
         self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def to_bytes(self, obs_size: int, action_size: int, metadata: Mapping[str, str]) -> bytes:
-        """The last node gives the action."""
-        from onnx import TensorProto, helper
+    def to_bytes(
+        self, output: str, dtype: str, shape: tuple[int, ...], metadata: Mapping[str, str] | None = None
+    ) -> bytes:
+        """The last node gives the output."""
+        from onnx import helper
 
-        self._nodes[-1].output[0] = "action"
-        obs = helper.make_tensor_value_info("obs", TensorProto.FLOAT, ["batch", obs_size])
-        action = helper.make_tensor_value_info("action", TensorProto.FLOAT, ["batch", action_size])
-        graph = helper.make_graph(self._nodes, "policy", [obs], [action], self._constants)
+        self._nodes[-1].output[0] = output
+        outputs = [_declared(output, dtype, shape)]
+        graph = helper.make_graph(self._nodes, "policy", self._inputs, outputs, self._constants)
         # Old versions on purpose: the runtimes on robots lag years behind.
         opsets = [helper.make_opsetid("", 13)]
         model = helper.make_model(graph, ir_version=7, opset_imports=opsets, producer_name="hybrid")
-        helper.set_model_props(model, dict(metadata))
+        helper.set_model_props(model, dict(metadata or {}))
         return bytes(model.SerializeToString())
+
+
+def _declared(name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+    from onnx import helper
+
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["batch", *shape])
 
 
 class Layer(Protocol):

@@ -1,9 +1,41 @@
 """The hyperparameters that each task, algorithm and device starts from."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from hybrid.rl.settings import Algorithm, PPOSettings, Preset, SACSettings, Settings
+from hybrid.rl.tasks.spaces import DiscreteActions
+from hybrid.rl.tasks.task import Shapes
+
+Kind = Literal["continuous", "discrete", "pixels"]
+
+_PPO_KINDS: dict[Kind, dict[str, Any]] = {
+    "continuous": {},
+    "discrete": {
+        "steps": 1_000_000,
+        "envs": 32,
+        "horizon": 128,
+        "epochs": 8,
+        "minibatches": 8,
+        "entropy": 0.01,
+        "target_kl": 0.01,
+    },
+    # A rate that followed the KL divergence would soar while the encoder still sees nothing, and kill its units.
+    "pixels": {
+        "envs": 32,
+        "horizon": 64,
+        "channels": (16, 32, 32),
+        "hidden": (256,),
+        "activation": "relu",
+        "epochs": 3,
+        "minibatches": 16,
+        "learning_rate": 5e-4,
+        "target_kl": 0.0,
+        "entropy": 0.01,
+        "lam": 0.9,
+        "max_grad_norm": 0.5,
+    },
+}
 
 _PPO_WALK: dict[str, Any] = {
     "envs": 128,
@@ -19,6 +51,8 @@ _PPO_BALANCE: dict[str, Any] = {"envs": 32, "horizon": 128, "initial_std": 0.7, 
 # What each task changes.
 _PPO_TASKS: dict[str, dict[str, Any]] = {
     "InvertedPendulum-v5": {"steps": 100_000, "envs": 32, "horizon": 32, "initial_std": 0.3},
+    "CartPole-v1": {"steps": 150_000},
+    "LunarLander-v3": {"gamma": 0.997, "lam": 0.97},
     "HalfCheetah-v5": {"gamma": 0.98, "lam": 0.92, "initial_std": 0.6},
     "Hopper-v5": _PPO_BALANCE | {"steps": 1_000_000, "gamma": 0.997, "lam": 0.97},
     "Walker2d-v5": _PPO_BALANCE | {"gamma": 0.995},
@@ -41,14 +75,18 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
 }
 
 _APPO: dict[str, Any] = {"replay": 3, "max_lag": 1, "epochs": 2, "minibatches": 8}
+# Each further round in the ring would be encoded again at every update.
+_APPO_PIXELS: dict[str, Any] = {"max_lag": 1}
 
 # A GPU makes wide networks cheap. Their sizes are UniLab's, and checkpoints depend on them.
 _PPO_GPU: dict[str, Any] = {"hidden": (512, 256, 128), "activation": "elu"}
+# The network of Mnih et al. 2015.
+_PIXELS_GPU: dict[str, Any] = {"channels": (32, 64, 64), "hidden": (512,)}
 _SAC_GPU: dict[Algorithm, dict[str, Any]] = {
     "fastsac": {"hidden": (512, 256, 128), "critic_hidden": (768, 384, 192), "atoms": 101, "learning_rate": 1e-3},
     "flashsac": {"hidden": (128, 128), "critic_hidden": (256, 256), "atoms": 101, "learning_rate": 1e-3},
 }
-_MOST_ENVS, _MOST_BATCH, _MOST_REPLAY = 4096, 8192, 2_000_000
+_MOST_ENVS, _MOST_ENVS_WITH_IMAGES, _MOST_BATCH, _MOST_REPLAY = 4096, 256, 8192, 2_000_000
 # Larger rounds learn less from each step, so the default budget grows with them, up to this many times.
 _LONGEST_BUDGET = 10
 # Scaling up must leave at least this many rounds in the budget, or as many as the `cpu` preset has if that is fewer.
@@ -93,14 +131,24 @@ _SAC_TASKS: dict[str, dict[str, Any]] = {
 }
 
 
+def kind_of(shapes: Shapes) -> Kind:
+    return "pixels" if shapes.images else "discrete" if isinstance(shapes.actions, DiscreteActions) else "continuous"
+
+
 def preset_settings(
-    task: str, algo: Algorithm, preset: Preset, cores: int = 1, steps: int | None = None, envs: int | None = None
+    task: str,
+    algo: Algorithm,
+    preset: Preset,
+    cores: int = 1,
+    steps: int | None = None,
+    envs: int | None = None,
+    kind: Kind = "continuous",
 ) -> Settings:
     """`cpu` is a task's own tuning. `gpu` widens the networks, and multiplies the environments by up to `cores`.
 
     `steps` and `envs` are the user's, if given. The rest is sized to go with them.
     """
-    tuned = _ppo(task, algo, preset) if algo in ("ppo", "appo") else _sac(task, algo, preset)
+    tuned = _ppo(task, algo, preset, kind) if algo in ("ppo", "appo") else _sac(task, algo, preset)
     if preset == "gpu":
         tuned = _scaled(tuned, max(1, envs // tuned.envs) if envs else _scale(tuned, cores, steps))
     if isinstance(tuned, SACSettings) and (algo == "flashsac" or tuned.anneal_steps):
@@ -111,7 +159,8 @@ def preset_settings(
 def _scale(tuned: Settings, cores: int, steps: int | None) -> int:
     least_steps = min(tuned.steps, _LEAST_ROUNDS * tuned.envs * tuned.horizon)
     affordable = (steps or _LONGEST_BUDGET * tuned.steps) // least_steps
-    return max(1, min(cores, affordable, _MOST_ENVS // tuned.envs))
+    most = _MOST_ENVS_WITH_IMAGES if isinstance(tuned, PPOSettings) and tuned.channels else _MOST_ENVS
+    return max(1, min(cores, affordable, most // tuned.envs))
 
 
 def _scaled(tuned: Settings, scale: int) -> Settings:
@@ -123,9 +172,12 @@ def _scaled(tuned: Settings, scale: int) -> Settings:
     return replace(scaled, batch=batch, replay_size=replay_size, warmup=scale * scaled.warmup)
 
 
-def _ppo(task: str, algo: Algorithm, preset: Preset) -> Settings:
-    values = _PPO_TASKS.get(task, {}) | (_APPO if algo == "appo" else {})
-    return PPOSettings(**values | (_PPO_GPU if preset == "gpu" else {}))
+def _ppo(task: str, algo: Algorithm, preset: Preset, kind: Kind) -> Settings:
+    if kind == "pixels":
+        own, appo, gpu = {}, _APPO_PIXELS, _PIXELS_GPU
+    else:
+        own, appo, gpu = _PPO_TASKS.get(task, {}), _APPO, _PPO_GPU
+    return PPOSettings(**_PPO_KINDS[kind] | own | (appo if algo == "appo" else {}) | (gpu if preset == "gpu" else {}))
 
 
 def _sac(task: str, algo: Algorithm, preset: Preset) -> Settings:

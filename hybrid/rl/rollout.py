@@ -1,14 +1,19 @@
 """Rollouts, and how they are collected."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from hybrid.rl.arrays import Array
+from hybrid.rl.encoder import Encoder, OnnxRuntime, Runtime
+from hybrid.rl.frames import FrameRecorder, Frames
 from hybrid.rl.policy import Policy
 from hybrid.rl.settings import SACSettings, Settings
 from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.spaces import Actions, DiscreteActions
 from hybrid.rl.tasks.task import Task
 
 
@@ -32,6 +37,9 @@ class Rollout:
     diverged: int
     policy_version: int
     """How many updates the acting policy had had."""
+    frames: tuple[Frames, ...] = ()
+    """For each of the task's images."""
+    mask: Array | None = None
 
     def next_obs(self) -> Array:
         """What each action led to, which is not the following row of `obs` where an episode ended."""
@@ -59,13 +67,20 @@ class Noise:
         return self._values
 
 
+def exploration_noise(actions: Actions, count: int, hold: int, rng: np.random.Generator) -> Callable[[], Array]:
+    """The kind that `Policy.explore` takes for such actions."""
+    if isinstance(actions, DiscreteActions):
+        return partial(rng.gumbel, size=(count, *actions.slots.shape))
+    return Noise(count, actions.size, hold, rng)
+
+
 class Collector:
     """Runs policies, with exploration noise, in environments that go on from one rollout to the next."""
 
     def __init__(self, envs: Environments, settings: Settings, rng: np.random.Generator) -> None:
         self.envs, self.settings = envs, settings
-        longest = settings.noise_hold if isinstance(settings, SACSettings) else 1
-        self._noise = Noise(envs.task.count, len(envs.task.actions.low), longest, rng)
+        hold = settings.noise_hold if isinstance(settings, SACSettings) else 1
+        self._noise = exploration_noise(envs.task.actions, envs.task.count, hold, rng)
         self._return = np.zeros(envs.task.count)
 
     @classmethod
@@ -74,17 +89,31 @@ class Collector:
         return cls(Environments(task, stagger=True, short=short), settings, rng)
 
     def collect(self, policy: Policy, version: int) -> Rollout:
+        return take_turns([self], policy, version)[0]
+
+    def turns(self, policy: Policy, version: int, runtime: Runtime | None) -> Iterator[Rollout | None]:
+        """Pauses at each step, once the runtime has been given its work. Gives the rollout last."""
         envs, diverged_before = self.envs, self.envs.diverged
-        obs, actions, log_probs, steps, returns = [envs.obs], [], [], [], []
+        obs, masks, actions, log_probs, steps, returns = [envs.obs], [], [], [], [], []
+        images = [tower.image for tower in policy.encoder.towers] if policy.encoder else []
+        recorders = {image.name: FrameRecorder(image, envs.images[image.name]) for image in images}
         for _ in range(self.settings.horizon):
-            action, log_prob = policy.explore(envs.obs[:, : envs.obs_size], self._noise())
+            seen = envs.obs[:, : envs.obs_size]
+            if runtime:
+                features = runtime.launch(seen, envs.images)
+                yield None
+                seen = features()
+            masks.append(envs.mask)
+            action, log_prob = policy.explore(seen, self._noise(), envs.mask)
             steps.append(step := envs.step(policy.actions.from_units(action)))
+            for name, recorder in recorders.items():
+                recorder.add(envs.images[name], step.final_images.get(name))
             obs.append(envs.obs)
             actions.append(action)
             log_probs.append(log_prob)
             returns.append(self.settings.gamma * self._return + step.reward)
             self._return = np.where(step.terminated | step.truncated, 0.0, returns[-1])
-        return Rollout(
+        yield Rollout(
             obs=np.array(obs),
             action=np.array(actions),
             log_prob=np.array(log_probs, np.float32),
@@ -96,4 +125,15 @@ class Collector:
             episodes=envs.take_episodes(),
             diverged=envs.diverged - diverged_before,
             policy_version=version,
+            frames=tuple(recorder.frames() for recorder in recorders.values()),
+            mask=None if envs.mask is None else np.array(masks),
         )
+
+
+def take_turns(
+    groups: Sequence[Collector], policy: Policy, version: int, runtime: Callable[[Encoder], Runtime] = OnnxRuntime
+) -> list[Rollout]:
+    """A rollout from each group. One steps its environments while the runtime encodes the images of the others."""
+    shared = runtime(policy.encoder) if policy.encoder else None
+    *_, rollouts = zip(*(group.turns(policy, version, shared) for group in groups), strict=True)
+    return list(rollouts)

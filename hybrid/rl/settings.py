@@ -7,6 +7,7 @@ from hybrid.rl.tasks.task import Shapes
 
 Algorithm = Literal["ppo", "appo", "fastsac", "flashsac"]
 Preset = Literal["cpu", "gpu"]
+Activation = Literal["tanh", "elu", "relu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,8 @@ class PPOSettings(Settings):
     gamma: float = 0.99
     learning_rate: float = 1e-3
     max_lag: int = 0
-    activation: Literal["tanh", "elu"] = "tanh"
+    activation: Activation = "tanh"
+    channels: tuple[int, ...] = ()
     initial_std: float = 0.5
     epochs: int = 5
     minibatches: int = 4
@@ -73,4 +75,4 @@ class SACSettings(Settings):
 
     def replay_bytes(self, shapes: Shapes) -> int:
         """A transition is two observations, an action, a reward and a discount, all in float32."""
-        return 4 * self.replay_size * (2 * shapes.critic_obs_size + len(shapes.actions.low) + 2)
+        return 4 * self.replay_size * (2 * shapes.critic_obs_size + shapes.actions.size + 2)

@@ -3,7 +3,9 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,11 @@ import numpy as np
 from hybrid.pipelines import Artifacts, Context, Stop
 from hybrid.rl import exported
 from hybrid.rl.checkpoint import Checkpoint
+from hybrid.rl.encoder import Encoder, OnnxRuntime, Runtime
 from hybrid.rl.experiment import Experiment
 from hybrid.rl.metrics import Row, is_of_a_term
 from hybrid.rl.policy import Policy
-from hybrid.rl.rollout import Collector, Rollout
+from hybrid.rl.rollout import Collector, Rollout, take_turns
 from hybrid.rl.snapshots import snapshots
 
 WEIGHTS = "weights"
@@ -28,7 +31,7 @@ class Weights:
 
 
 class Collect:
-    """Holds a share of the environments, and gives one rollout per call from the latest weights."""
+    """Holds a share of the environments, in one group or two. A call gives a rollout of each, by the latest weights."""
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
@@ -37,14 +40,27 @@ class Collect:
         self.context = context
         # Neither a resumed run nor a replacement worker may replay the noise of the one before.
         rng = np.random.default_rng([context.seed, context.replica, context.restarts, self.experiment.earlier_updates])
-        count = len(range(context.replica, self.experiment.settings.envs, context.replicas))
-        self.collector = Collector.start(
-            self.experiment.task.open(count, rng, is_training=True), self.experiment.settings, rng
-        )
+        experiment, self.runtime = self.experiment, self._runtime()
+        envs = range(context.replica, experiment.settings.envs, context.replicas)
+        groups = (envs[::2], envs[1::2]) if experiment.collectors.inference == "torch" else (envs,)
+        tasks = (experiment.task.open(len(group), rng, True, context.threads) for group in groups if group)
+        self.groups = [Collector.start(task, experiment.settings, rng) for task in tasks]
 
-    def __call__(self) -> Rollout:
+    def _runtime(self) -> Callable[[Encoder], Runtime]:
+        if self.experiment.collectors.inference == "onnx":
+            return OnnxRuntime
+        import torch
+
+        from hybrid.rl.learning.devices import choose_device
+        from hybrid.rl.learning.inference import TorchRuntime
+
+        torch.set_num_threads(self.context.threads)
+        device = choose_device(self.experiment.config, granted_gpu=self.context.device == "gpu")
+        return partial(TorchRuntime, device=device)
+
+    def __call__(self) -> list[Rollout]:
         weights: Weights = self.context.latest(WEIGHTS)
-        return self.collector.collect(weights.policy, weights.updates)
+        return take_turns(self.groups, weights.policy, weights.updates, self.runtime)
 
 
 class Learn:
@@ -83,24 +99,24 @@ class Learn:
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=_RECENT_EPISODES) for name in names}
         self.history: list[Row] = []
         self.best_return: float | None = None
-        self.waiting: list[Rollout] = []
+        self.waiting: list[list[Rollout]] = []
         self.last_update = time.monotonic()
         self._publish()
 
-    def __call__(self, rollouts: list[Rollout]) -> list[Row | Stop | None]:
+    def __call__(self, rollouts: list[list[Rollout]]) -> list[Row | Stop | None]:
         # Members get unequal shares only after a collector fails for good. All take the smallest, to stay in step.
         usable = len(rollouts) if self._finished() else min(self.team.share(len(rollouts)))
-        results = [self._take(rollout) for rollout in rollouts[:usable]]
+        results = [self._take(of_a_collector) for of_a_collector in rollouts[:usable]]
         spoken = results if self.team.rank == 0 else []
         return spoken + [None] * (len(rollouts) - len(spoken))
 
-    def _take(self, rollout: Rollout) -> Row | Stop | None:
+    def _take(self, of_a_collector: list[Rollout]) -> Row | Stop | None:
         if self._finished():
             return Stop(None)
-        self.waiting.append(rollout)
-        if len(self.waiting) < self.experiment.collectors // self.team.size:
+        self.waiting.append(of_a_collector)
+        if len(self.waiting) < self.experiment.collectors.count // self.team.size:
             return None
-        rollouts, self.waiting = self.waiting, []
+        rollouts, self.waiting = [rollout for some in self.waiting for rollout in some], []
         tallies = [self._tally(rollout) for rollout in rollouts]
         figures = self.learner.update(rollouts)
         self._publish()

@@ -20,16 +20,19 @@ from hybrid.pipelines import (
 )
 from hybrid.rl.checkpoint import read_checkpoint
 from hybrid.rl.config import RLConfig
-from hybrid.rl.experiment import Experiment, check_fit, collecting_cores, count_collectors
+from hybrid.rl.experiment import Experiment, check_fit, check_spaces
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.metrics import MetricsLog, Row
 from hybrid.rl.origin import resuming, stored_identity
 from hybrid.rl.pipeline import build
+from hybrid.rl.presets import kind_of
 from hybrid.rl.report import training_html
+from hybrid.rl.resources import collecting_cores, plan_collectors
 from hybrid.rl.settings import Preset
 from hybrid.rl.snapshots import prune
 from hybrid.rl.tasks.catalogue import TaskSource, find_task, inspect_task
 from hybrid.rl.tasks.choices import Choices, as_assignments, read_choices
+from hybrid.rl.tasks.spaces import DiscreteActions
 from hybrid.rl.tasks.stored import stored_choices
 from hybrid.rl.tasks.task import Shapes, Task
 
@@ -79,7 +82,9 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     config = build_config(RLConfig, given | options | {"set": as_assignments((given | options).get("set", ()))})
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     source = source.given(_choices(config, source), config.motion)
+    source = replace(source, flattens_images=_has_no_encoder(config.out, source.name))
     shapes, description = inspect_task(source)
+    check_spaces(config, source.name, shapes)
     if config.force:
         raise UsageError("--force would replace a trained policy: give another --out, or delete this one")
     with open_run(config, framework="torch" if config.device == "auto" else None) as session:
@@ -126,12 +131,20 @@ def _choices(config: RLConfig, source: TaskSource) -> Choices:
     return stored_choices(ExportedPolicy(config.out).info, source.name, source.factory, given)
 
 
+def _has_no_encoder(out: Path | None, task: str) -> bool:
+    """Whether the run that is resumed began with a perceptron, which takes an image as a row of numbers."""
+    identity = stored_identity(out) if out else {}
+    return identity.get("task") == task and "convolutions" not in identity["network"]
+
+
 def _resolved(experiment: Experiment) -> RLConfig:
     """For `config.yaml`: the hyperparameters that are used, in the place of those that were left to the preset."""
     values: dict[str, Any] = vars(experiment.settings) | {"preset": experiment.preset}
     values |= {
         name: experiment.origin[name] for name in values.keys() & experiment.origin.keys() if experiment.origin[name]
     }
+    values |= {} if experiment.shapes.images else {"channels": None}
+    values |= {"initial_std": None} if isinstance(experiment.shapes.actions, DiscreteActions) else {}
     if experiment.config.time_limit is not None:
         values["steps"] = experiment.config.steps
     return replace(experiment.config, **values)
@@ -142,10 +155,9 @@ def _plan(session: RunSession[RLConfig], task: TaskSource, shapes: Shapes, descr
     preset = _preset(config, machine, is_local=not session.on_cluster)
 
     def tuned_as(name: str) -> Experiment:
-        settings = config.settings(preset, collecting_cores(config, machine), name)
-        return Experiment(
-            config, preset, settings, count_collectors(config, settings, machine), task, shapes, description
-        )
+        settings = config.settings(preset, collecting_cores(config, machine), name, kind_of(shapes))
+        collectors = plan_collectors(config, settings, shapes, task.is_threaded, machine)
+        return Experiment(config, preset, settings, collectors, task, shapes, description)
 
     # A subclass gets its base task's preset, unless the folder's network was trained with the general preset.
     tuned, general = tuned_as(task.tuned_as), tuned_as(config.task)

@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import mujoco
@@ -21,7 +22,8 @@ from hybrid.rl.physics.mjcf import compile_model
 from hybrid.rl.tasks.adapter import GymnasiumTask
 from hybrid.rl.tasks.catalogue import TaskSource
 from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import Marker, MujocoTask
+from hybrid.rl.tasks.spaces import Image
+from hybrid.rl.tasks.task import Marker, MujocoTask, Task
 
 _WIDTH, _HEIGHT, _FRAME_RATE = 640, 368, 25
 _INSTALL = "install EGL (apt install libegl1 libgl1-mesa-dri) or OSMesa (apt install libosmesa6, and MUJOCO_GL=osmesa)"
@@ -41,8 +43,11 @@ def film(source: TaskSource, policy: ExportedPolicy, seed: int, path: Path) -> N
         frames = _render(task.model(), poses)
     elif isinstance(task, GymnasiumTask):
         frames = _gymnasium_frames(task, policy, stride)
+    elif task.images():
+        screen = task.film() if hasattr(task, "film") else partial(_first_image, task)
+        frames = (screen() for _ in _episode(Environments(task), policy, stride))
     else:
-        raise UsageError(f"--video: {source.name} is not a MujocoTask, so there is nothing to draw")
+        raise UsageError(f"--video: {source.name} is not a MujocoTask and has no images, so there is nothing to draw")
     # ffmpeg treats some file names specially, so it writes to a name of ours and the result is copied.
     with tempfile.TemporaryDirectory() as scratch:
         movie = Path(scratch, "episode.mp4")
@@ -57,8 +62,17 @@ def _episode(envs: Environments, policy: ExportedPolicy, stride: int) -> Iterato
     for count in range(envs.task.episode_steps):
         if count % stride == 0:
             yield
-        if len(envs.step(policy(envs.obs[:, : envs.obs_size])).final_obs):
+        if len(envs.step(policy(envs.inputs())).final_obs):
             return
+
+
+def _first_image(task: Task) -> Array:
+    """Its newest frame, in colour if that has three channels. A float runs from black at 0 to white at 1."""
+    name, batch = next(iter(task.images().items()))
+    image = Image(name, batch.shape[1:], batch.dtype.name)
+    planes = image.as_planes(batch)[0, -3 if 3 in (image.planes, image.frame_planes) else -1 :]
+    pixels = planes if image.dtype == "uint8" else (255 * planes.clip(0, 1)).astype(np.uint8)
+    return np.broadcast_to(pixels, (3, *image.sides)).transpose(1, 2, 0).copy()
 
 
 def _gymnasium_frames(task: GymnasiumTask, policy: ExportedPolicy, stride: int) -> Iterator[Array]:

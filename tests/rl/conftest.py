@@ -3,7 +3,8 @@ import pytest
 
 from hybrid.rl.tasks.choices import Choices
 from hybrid.rl.tasks.robots import QuadrupedWalk
-from hybrid.rl.tasks.task import ActionSpace, Task, TaskSetup
+from hybrid.rl.tasks.spaces import ActionSpace
+from hybrid.rl.tasks.task import Task, TaskSetup
 
 
 def make(kind=QuadrupedWalk, count=4, given=(), **options):

@@ -7,7 +7,8 @@ from hybrid.rl.rollout import Collector, Noise
 from hybrid.rl.settings import PPOSettings
 from hybrid.rl.tasks.classic import HalfCheetah
 from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import ActionSpace, TaskSetup
+from hybrid.rl.tasks.spaces import ActionSpace
+from hybrid.rl.tasks.task import TaskSetup
 
 
 def collect(envs, horizon):

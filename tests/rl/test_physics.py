@@ -70,7 +70,7 @@ def test_motrix_stays_near_mujoco_for_a_few_steps(kind):
     for backend in ("mujoco", "motrix"):
         task = kind(TaskSetup(4, np.random.default_rng(0), backend))
         task.reset(np.arange(4))
-        start, action = task.sim.qpos.copy(), task.rng.uniform(-0.4, 0.4, (4, len(task.actions.low)))
+        start, action = task.sim.qpos.copy(), task.rng.uniform(-0.4, 0.4, (4, task.actions.size))
         for _ in range(3):
             task.step(action)
         moved.append(task.sim.qpos - start)

@@ -21,7 +21,8 @@ from hybrid.rl.rollout import Collector
 from hybrid.rl.settings import SACSettings
 from hybrid.rl.tasks.classic import Hopper
 from hybrid.rl.tasks.environments import Environments
-from hybrid.rl.tasks.task import ActionSpace, Shapes, TaskSetup
+from hybrid.rl.tasks.spaces import ActionSpace
+from hybrid.rl.tasks.task import Shapes, TaskSetup
 
 SMALL = SACSettings(
     envs=4, horizon=8, hidden=(8, 8), critic_hidden=(16,), atoms=21, batch=32, warmup=32, replay_size=100, actor_every=2

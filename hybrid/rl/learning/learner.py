@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from hybrid.rl.arrays import Array
 from hybrid.rl.learning import graphs
 from hybrid.rl.learning.adam import Adam
 from hybrid.rl.learning.networks import Network
+from hybrid.rl.learning.pixels import Encoder
 from hybrid.rl.learning.team import Team
 from hybrid.rl.policy import Policy
 from hybrid.rl.rollout import Rollout
@@ -88,7 +90,7 @@ class Learner(ABC):
         if mode.compiled != self.mode.compiled:
             self._compile_losses(mode.compiled)
         for module in self.modules.modules():
-            if isinstance(module, Network):
+            if isinstance(module, Network | Encoder):
                 module.mixed_precision = mode.bfloat16
         self.mode = mode
         self._graphs.clear()
@@ -143,9 +145,12 @@ class Learner(ABC):
 @contextmanager
 def _tensor_float(on: bool) -> Iterator[None]:
     """The TF32 setting is process-wide, so it is restored afterwards: the inline executor runs in a user's process."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if on else "ieee"
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "tf32" if on else "ieee"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

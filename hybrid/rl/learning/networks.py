@@ -1,8 +1,8 @@
-"""The parts that every algorithm builds on, and PPO's actor and critic."""
+"""The parts that every algorithm builds on, and PPO's critic."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from hybrid.rl.arrays import Array
 from hybrid.rl.layers import Affine, Standardise
 from hybrid.rl.learning.team import Team
-
-Activation = Literal["tanh", "elu"]
+from hybrid.rl.settings import Activation
 
 OBS_CLIP = 10.0
 """Normalised observations are clipped to this many standard deviations."""
@@ -68,6 +67,9 @@ class _Tanh(nn.Module):
         return torch.tanh(x) if x.dtype != torch.float32 or not x.is_cpu else (2 * x).sigmoid_().mul(2).sub_(1)
 
 
+ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {"tanh": _Tanh, "elu": nn.ELU, "relu": nn.ReLU}
+
+
 class Network(nn.Module):
     """Hidden layers, which may run in bfloat16, and a linear head."""
 
@@ -92,22 +94,8 @@ def perceptron(sizes: tuple[int, ...], activation: Activation, head_gain: float)
     for linear in linears:
         nn.init.orthogonal_(linear.weight, head_gain if linear is linears[-1] else math.sqrt(2))
         nn.init.zeros_(linear.bias)
-    squash = _Tanh if activation == "tanh" else nn.ELU
+    squash = ACTIVATIONS[activation]
     return Network(nn.Sequential(*(module for linear in linears[:-1] for module in (linear, squash()))), linears[-1])
-
-
-class Actor(nn.Module):
-    """A Gaussian whose deviation does not depend on the state."""
-
-    def __init__(self, sizes: tuple[int, ...], activation: Activation, initial_std: float) -> None:
-        super().__init__()
-        self.obs_size = sizes[0]
-        self.mean = perceptron(sizes, activation, head_gain=0.01)
-        self.log_std = nn.Parameter(torch.full((sizes[-1],), math.log(initial_std)))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        """The mean action. Privileged columns of `obs` are ignored."""
-        return self.mean.forward(obs[..., : self.obs_size])
 
 
 class Critic(nn.Module):
@@ -143,14 +131,3 @@ class Critic(nn.Module):
         head.bias.mul_(self.scale / scale).add_((self.shift - shift) / scale)
         self.shift.copy_(shift)
         self.scale.copy_(scale)
-
-
-def log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    constant = log_std.sum() + 0.5 * math.log(2 * math.pi) * len(log_std)
-    return -0.5 * ((action - mean) * (-log_std).exp()).square().sum(dim=-1) - constant
-
-
-def kl_divergence(mean_p: Tensor, log_std_p: Tensor, mean_q: Tensor, log_std_q: Tensor) -> Tensor:
-    """KL(p‖q) between diagonal Gaussians, averaged over the batch."""
-    spread = (2 * log_std_p).exp() + (mean_p - mean_q).square().mean(dim=0)
-    return (log_std_q - log_std_p + 0.5 * spread * (-2 * log_std_q).exp() - 0.5).sum()

@@ -8,5 +8,6 @@ class PPO(OnPolicy):
     """Trains once on rollouts that the current policy made."""
 
     def samples(self, batch: Experience) -> Samples:
-        targets = gae(batch.reward, *self.values(batch), batch.ended, self.settings.gamma, self.settings.lam)
-        return Samples(batch.obs, batch.action, batch.log_prob, self.actor(batch.obs), *targets)
+        outputs, values, next_values = self.predict(batch)
+        targets = gae(batch.reward, values, next_values, batch.ended, self.settings.gamma, self.settings.lam)
+        return Samples(batch.obs, batch.frames[:-1], batch.mask, batch.action, batch.log_prob, outputs, *targets)

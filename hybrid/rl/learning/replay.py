@@ -42,7 +42,7 @@ def transition_columns(rollout: Rollout, gamma: float, span: int) -> list[Array]
 
 class Replay:
     def __init__(self, capacity: int, shapes: Shapes, device: torch.device) -> None:
-        self._widths = [shapes.critic_obs_size, shapes.critic_obs_size, len(shapes.actions.low), 1, 1]
+        self._widths = [shapes.critic_obs_size, shapes.critic_obs_size, shapes.actions.size, 1, 1]
         self.width = sum(self._widths)
         try:
             self._rows = torch.empty(capacity, self.width, device=device)

@@ -24,6 +24,7 @@ from hybrid.rl.learning.team import Team
 from hybrid.rl.policy import SquashedPolicy
 from hybrid.rl.rollout import Rollout
 from hybrid.rl.settings import SACSettings
+from hybrid.rl.tasks.spaces import ActionSpace
 from hybrid.rl.tasks.task import Shapes
 
 Loss = Callable[[Transitions, Tensor], tuple[Tensor, Tensor]]
@@ -64,7 +65,8 @@ class SAC(Learner):
         self, shapes: Shapes, settings: SACSettings, seed: int, device: str = "cpu", team: Team | None = None
     ) -> None:
         super().__init__(shapes, settings.learning_rate, seed, device, team)
-        self.settings, self.action_size = settings, len(shapes.actions.low)
+        assert isinstance(shapes.actions, ActionSpace)
+        self.settings, self._actions, self.action_size = settings, shapes.actions, shapes.actions.size
         self.batch_size = settings.batch // self.team.size
         self.replay = Replay(settings.replay_size, shapes, self.device)
         with self._seeded():
@@ -242,7 +244,7 @@ class SAC(Learner):
         mean, spread = (
             Affine(to_array(weight.T), to_array(bias)) for weight, bias in zip(weights, biases, strict=True)
         )
-        actions = replace(self.shapes.actions, scale=self.shapes.actions.scale * self.settings.action_range)
+        actions = replace(self._actions, scale=self._actions.scale * self.settings.action_range)
         is_trained = self.gradient_steps >= self.settings.actor_every
         trunk = self.frozen_trunk()
         return SquashedPolicy(

@@ -16,7 +16,6 @@ class Staging:
 
     def __init__(self, columns: Callable[[Rollout], list[Array]], width: int, device: torch.device) -> None:
         self._columns, self._width, self._device = columns, width, device
-        self._pinned = device.type in ("cuda", "xpu")
         self._threads = ThreadPoolExecutor(torch.get_num_threads(), "hybrid-staging")
 
     def pack(self, rollouts: Sequence[Rollout]) -> Callable[[], Tensor]:
@@ -37,9 +36,24 @@ class Staging:
         np.concatenate([np.atleast_3d(column) for column in self._columns(rollout)], axis=2, out=part)
 
     def empty(self, *shape: int) -> Tensor:
-        # torch keeps pinned blocks for reuse, and knows when the device has finished reading one.
-        return torch.empty(shape, pin_memory=self._pinned)
+        return _pinned(shape, torch.float32, self._device)
 
     def upload(self, table: Tensor) -> Tensor:
-        """Does not wait for the device if `table` is pinned. Apple's GPU has no pinning."""
-        return table.to(self._device, non_blocking=self._device.type != "mps")
+        return _sent(table, self._device)
+
+
+def upload(parts: Sequence[Array], device: torch.device) -> Tensor:
+    """The arrays end to end, in their own dtype, without waiting for the device."""
+    joined = _pinned((sum(map(len, parts)), *parts[0].shape[1:]), getattr(torch, parts[0].dtype.name), device)
+    np.concatenate(parts, out=joined.numpy())
+    return _sent(joined, device)
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # torch keeps pinned blocks for reuse, and knows when the device has finished reading one.
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type in ("cuda", "xpu"))
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for the device if `tensor` is pinned. Apple's GPU has no pinning."""
+    return tensor.to(device, non_blocking=device.type != "mps")

@@ -15,13 +15,15 @@ import torch
 from hybrid.accelerators.selfcheck import SelfCheck, cause_of, is_out_of_memory, relative_error, require_agreement
 from hybrid.rl.arrays import Array
 from hybrid.rl.config import RLConfig
+from hybrid.rl.frames import Frames
 from hybrid.rl.learning import graphs
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.devices import device_name
 from hybrid.rl.learning.learner import Mode
 from hybrid.rl.policy import Policy
-from hybrid.rl.rollout import Rollout
+from hybrid.rl.rollout import Rollout, exploration_noise
 from hybrid.rl.settings import SACSettings, Settings
+from hybrid.rl.tasks.spaces import DiscreteActions, Image
 from hybrid.rl.tasks.task import Shapes
 
 TOLERANCE = 0.25
@@ -146,7 +148,9 @@ class Tuner:
     def _sizes(self) -> object:
         unrelated = ("steps", "anneal_steps", "replay_size", "warmup", "learning_rate")
         settings = {name: value for name, value in dataclasses.asdict(self.settings).items() if name not in unrelated}
-        return [self.shapes.obs_size, self.shapes.critic_obs_size, len(self.shapes.actions.low), settings]
+        shapes = self.shapes
+        spaces = shapes.actions.describe().get("action_choices"), shapes.is_masked, list(map(vars, shapes.images))
+        return [shapes.obs_size, shapes.critic_obs_size, shapes.actions.size, *spaces, settings]
 
     def _widest(self) -> int:
         widths = [*self.settings.hidden, *getattr(self.settings, "critic_hidden", ())]
@@ -156,11 +160,17 @@ class Tuner:
 
 def made_up_rollout(shapes: Shapes, settings: Settings, policy: Policy, rng: np.random.Generator) -> Rollout:
     """Random observations, the policy's own actions, and a reward that depends on both."""
-    size, actions = (settings.horizon, settings.envs), len(shapes.actions.low)
+    size, actions, count = (settings.horizon, settings.envs), shapes.actions.size, settings.horizon * settings.envs
     obs = rng.standard_normal((size[0] + 1, size[1], shapes.critic_obs_size), np.float32)
-    noise = rng.standard_normal((size[0] * size[1], actions), np.float32)
-    action, log_prob = policy.explore(obs[:-1, :, : shapes.obs_size].reshape(len(noise), -1), noise)
-    reward = 1 - np.square(action.reshape(*size, actions)[..., 0] - obs[:-1, :, 0])
+    noise, seen = exploration_noise(shapes.actions, count, 1, rng)(), obs[:-1, :, : shapes.obs_size]
+    if policy.encoder:
+        # A new policy's head is near 0, so its actions hardly depend on the features, and encoding would take long.
+        seen = rng.random((*size, len(policy.encoder.dense.bias)), np.float32)
+    mask = rng.random((count, shapes.mask_size)) < 0.7 if shapes.is_masked else None
+    if mask is not None and isinstance(shapes.actions, DiscreteActions):
+        mask[:, shapes.actions.slots[:, 0]] = True
+    action, log_prob = policy.explore(seen.reshape(count, -1), noise, mask)
+    reward = 1 - np.square(action.reshape(*size, actions)[..., 0] - seen[..., 0]).astype(np.float32)
     ending = rng.integers(50, size=size)
     return Rollout(
         obs=obs,
@@ -174,4 +184,13 @@ def made_up_rollout(shapes: Shapes, settings: Settings, policy: Policy, rng: np.
         episodes={},
         diverged=0,
         policy_version=0,
+        frames=tuple(_made_up_frames(image, ending == 1, rng) for image in shapes.images),
+        mask=None if mask is None else mask.reshape(*size, -1),
     )
+
+
+def _made_up_frames(image: Image, truncated: Array, rng: np.random.Generator) -> Frames:
+    steps, envs = truncated.shape
+    planes = rng.integers(256, size=(truncated.size, *image.sides), dtype=np.uint8).astype(image.dtype, copy=False)
+    index = rng.integers(len(planes), size=(steps + 1, envs, image.planes))
+    return Frames(planes, index, planes[index[:-1][truncated]])

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,12 +15,15 @@ from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.jobpaths import as_sent
 from hybrid.pipelines import Carried, load
+from hybrid.rl.arrays import Array
 from hybrid.rl.metrics import COLUMNS
 from hybrid.rl.physics import Backend
 from hybrid.rl.physics.linked import linked_files
 from hybrid.rl.tasks.choices import Choices
 from hybrid.rl.tasks.clips import Clip, read_clip
 from hybrid.rl.tasks.composed import TermTask
+from hybrid.rl.tasks.environments import allowed_choices
+from hybrid.rl.tasks.spaces import Image
 from hybrid.rl.tasks.task import MujocoTask, Shapes, Task, TaskSetup
 
 _BUILT_IN = {
@@ -52,6 +56,9 @@ class TaskSource:
     carried: Carried | None = None
     motion: Clip | None = None
     choices: Choices = field(default_factory=Choices)
+    flattens_images: bool = False
+    is_threaded: bool = False
+    """Whether one batch of its environments can use several cores."""
 
     @property
     def tuned_as(self) -> str:
@@ -64,9 +71,10 @@ class TaskSource:
     def has_terms(self) -> bool:
         return isinstance(self.factory, type) and issubclass(self.factory, TermTask)
 
-    def open(self, count: int, rng: np.random.Generator, is_training: bool = False) -> Task:
+    def open(self, count: int, rng: np.random.Generator, is_training: bool = False, threads: int = 1) -> Task:
         robot = self.carried.path() if self.carried else self.robot
-        return self.factory(TaskSetup(count, rng, self.backend, robot, self.motion, self.choices, is_training))
+        options = self.motion, self.choices, is_training, threads, self.flattens_images
+        return self.factory(TaskSetup(count, rng, self.backend, robot, *options))
 
     def given(self, choices: Choices, motion: Path | None) -> "TaskSource":
         if choices.given and not self.has_terms:
@@ -104,8 +112,8 @@ def find_task(task: str | type[Task], backend: Backend = "mujoco", robot: Path |
             raise UsageError(f"{task}: name the class too, as {task}:MyTask")
         if robot and not (task in _BUILT_IN and hasattr(_built_in(task), "default_robot")):
             raise UsageError(f"--robot is for the legged tasks and your own; {task} has a fixed model")
-        return TaskSource(
-            task, task, _built_in(task) if task in _BUILT_IN else _gymnasium(task, backend), backend, robot
+        return (
+            TaskSource(task, task, _built_in(task), backend, robot) if task in _BUILT_IN else _gymnasium(task, backend)
         )
 
     found = load(task) if isinstance(task, str) else task
@@ -126,13 +134,17 @@ def _built_in(name: str) -> type[Task]:
     return found
 
 
-def _gymnasium(name: str, backend: Backend) -> Callable[[TaskSetup], Task]:
+def _gymnasium(name: str, backend: Backend) -> TaskSource:
     import gymnasium
 
     from hybrid.rl.tasks.adapter import GymnasiumTask
 
     # Gymnasium's own syntax for an env that a package registers when it is imported.
     package, _, env_id = name.rpartition(":")
+    if env_id.startswith("ALE/") or "NoFrameskip-" in env_id:
+        require_extra("atari", "ale_py")
+    if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
     if package:
         try:
             importlib.import_module(package)
@@ -148,7 +160,13 @@ def _gymnasium(name: str, backend: Backend) -> Callable[[TaskSetup], Task]:
     if backend != "mujoco":
         raise UsageError(f"--backend {backend}: {name} runs in Gymnasium, with its own physics")
     # The spec travels, so that an env registered in this process alone can be made in a worker.
-    return partial(GymnasiumTask, gymnasium.registry[env_id])
+    spec = gymnasium.registry[env_id]
+    if spec.entry_point == "ale_py.env:AtariEnv":
+        from hybrid.rl.tasks.atari import AtariTask, is_plain_game
+
+        if is_plain_game(spec):
+            return TaskSource(name, name, partial(AtariTask, spec), backend, None, is_threaded=True)
+    return TaskSource(name, name, partial(GymnasiumTask, spec), backend, None)
 
 
 def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
@@ -156,9 +174,9 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     count = 3
     task = source.open(count, np.random.default_rng(0))
 
-    def check(what: str, value: Any, dimensions: int) -> int:
+    def check(what: str, value: Any, dimensions: int, least: int = 1) -> int:
         shape = value.shape if isinstance(value, np.ndarray) else None
-        if shape is None or len(shape) != dimensions or shape[0] != count or not shape[-1]:
+        if shape is None or len(shape) != dimensions or shape[0] != count or shape[-1] < least:
             wanted = "(count,)" if dimensions == 1 else "(count, n)"
             got = f"shape {shape}" if shape is not None else f"a {type(value).__name__}"
             raise UsageError(
@@ -166,17 +184,20 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
             )
         return int(shape[-1])
 
-    if not hasattr(task, "actions") or not len(task.actions.low):
+    if not hasattr(task, "actions") or not task.actions.size:
         raise UsageError(f"{source.name} has no actions: give its model actuators, or set self.actions")
     if task.episode_steps < 1:
         raise UsageError(f"{source.name}: episode_steps must be at least 1")
     task.reset(np.arange(count))
-    obs_size = check("observe()", first := task.observe(), 2)
+    images, mask = _images(source.name, task), task.action_mask()
+    obs_size = check("observe()", first := task.observe(), 2, least=0 if images else 1)
+    for name in {image.name for image in images} & {"action", "action_mask", *["obs"] * bool(obs_size)}:
+        raise UsageError(f'{source.name}: an image cannot be called "{name}", which policy.onnx has already')
     if not np.isfinite(first).all():
         raise UsageError(f"{source.name}: observe() is not finite after a reset")
     privileged = task.privileged()
     extra = 0 if privileged is None else check("privileged()", privileged, 2)
-    outcome = task.step(np.tile(task.actions.centre, (count, 1)))
+    outcome = task.step(task.actions.from_units(_plain_action(task, mask)))
     if not isinstance(outcome, tuple) or len(outcome) != 2:
         raise UsageError(f"{source.name}: step() must return two arrays, reward and terminated")
     check("the reward", outcome[0], 1)
@@ -190,9 +211,6 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
         if name in (*COLUMNS, "env") or not str(name).isidentifier():
             raise UsageError(f"{source.name}: a measure cannot be called {name!r}; choose a new one-word name")
 
-    def bounds(values: Any) -> list[float | None]:
-        return [value if np.isfinite(value) else None for value in values.tolist()]
-
     description = {
         "task": source.address or source.name,
         "backend": source.backend,
@@ -200,10 +218,28 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
         **({"motion": str(as_sent(source.motion.path))} if source.motion else {}),
         "control_hertz": task.dt and round(1 / task.dt, 6),
         "observation_size": obs_size,
-        "action_size": len(task.actions.low),
-        "action_low": bounds(task.actions.low),
-        "action_high": bounds(task.actions.high),
-        "observation_layout": [{"name": "observation", "size": obs_size}],
+        "action_size": task.actions.size,
+        **task.actions.describe(),
+        **({"action_mask": True} if mask is not None else {}),
+        **({"images": [vars(image) for image in images]} if images else {}),
+        "observation_layout": [{"name": "observation", "size": obs_size}] * bool(obs_size),
         **task.describe(),
     }
-    return Shapes(obs_size, obs_size + extra, task.actions, tuple(figures)), description
+    return Shapes(obs_size, obs_size + extra, task.actions, tuple(figures), images, mask is not None), description
+
+
+def _images(name: str, task: Task) -> tuple[Image, ...]:
+    given = task.images()
+    if not isinstance(given, dict) or any(np.shape(array)[:1] != (task.count,) for array in given.values()):
+        raise UsageError(f"{name}: images() must give a dict of arrays, each with a row for every environment")
+    images = tuple(Image(str(key), array.shape[1:], array.dtype.name) for key, array in given.items())
+    for image in images:
+        image.check(name)
+    return images
+
+
+def _plain_action(task: Task, mask: Array | None) -> Array:
+    """In the policy's units: the centre of the bounds, or the first choice that is allowed."""
+    if mask is None:
+        return np.zeros((task.count, task.actions.size), np.float32)
+    return allowed_choices(task, np.array(mask, bool)).argmax(axis=2)

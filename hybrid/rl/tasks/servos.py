@@ -9,7 +9,7 @@ from hybrid.rl.arrays import Array
 from hybrid.rl.physics.servos import describe_servos
 from hybrid.rl.tasks import terms
 from hybrid.rl.tasks.composed import TermTask
-from hybrid.rl.tasks.task import ActionSpace
+from hybrid.rl.tasks.spaces import ActionSpace
 
 Range = tuple[float, float]
 

@@ -12,6 +12,7 @@ import numpy as np
 from hybrid.rl.arrays import Array
 from hybrid.rl.physics import Backend, open_physics
 from hybrid.rl.tasks.choices import Choices
+from hybrid.rl.tasks.spaces import Actions, ActionSpace, DiscreteActions, Image
 
 if TYPE_CHECKING:
     import mujoco
@@ -30,6 +31,9 @@ class TaskSetup:
     motion: Clip | None = None
     choices: Choices = field(default_factory=Choices)
     is_training: bool = False
+    threads: int = 1
+    flattens_images: bool = False
+    """For a stored policy that has no encoder."""
 
 
 @dataclass(frozen=True)
@@ -47,33 +51,19 @@ class Marker:
 
 
 @dataclass(frozen=True)
-class ActionSpace:
-    """Bounds for each action. A policy works in units of `scale` about `centre`, so that its outputs are near 1."""
-
-    low: Array
-    high: Array
-    centre: Array
-    scale: Array
-
-    @classmethod
-    def between(cls, low: Array, high: Array) -> ActionSpace:
-        low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        return cls(low, high, np.clip((start + end) / 2, low, high), (end - start) / 2)
-
-    def from_units(self, units: Array) -> Array:
-        return np.minimum(np.maximum(self.centre + self.scale * units, self.low), self.high)  # type: ignore[no-any-return]
-
-
-@dataclass(frozen=True)
 class Shapes:
     """What a learner must know of its task."""
 
     obs_size: int
     critic_obs_size: int
-    actions: ActionSpace
+    actions: Actions
     measures: tuple[str, ...] = ()
+    images: tuple[Image, ...] = ()
+    is_masked: bool = False
+
+    @property
+    def mask_size(self) -> int:
+        return self.actions.total if self.is_masked and isinstance(self.actions, DiscreteActions) else 0
 
 
 class Task(ABC):
@@ -83,9 +73,11 @@ class Task(ABC):
     """
 
     episode_steps: int = 1000
-    actions: ActionSpace
+    actions: Actions
     dt: float | None = None
     """Seconds of simulated time per step, where that is known."""
+    reward_limit: float | None = None
+    """The learner gets rewards clipped to this size. Every figure still has the true ones."""
 
     def __init__(self, setup: TaskSetup) -> None:
         self.count = setup.count
@@ -101,7 +93,15 @@ class Task(ABC):
 
     @abstractmethod
     def observe(self) -> Array:
-        """What the policy sees, [count, n]."""
+        """What the policy sees, [count, n]. If it sees only images, n is 0."""
+
+    def images(self) -> dict[str, Array]:
+        """What it sees through its encoder, by name: uint8 or float32, [count, height, width] or with channels."""
+        return {}
+
+    def action_mask(self) -> Array | None:
+        """Which choices of `DiscreteActions` may be made now: bool, [count, all the choices]."""
+        return None
 
     def privileged(self) -> Array | None:
         """What the critic sees besides, [count, m]. The exported policy never needs it."""
@@ -136,6 +136,7 @@ class MujocoTask(Task):
     fields: tuple[str, ...] = ()
     """Derived `MjData` fields that the task reads from `self.sim.fields`."""
     dt: float
+    actions: ActionSpace
 
     def __init__(self, setup: TaskSetup) -> None:
         super().__init__(setup)
