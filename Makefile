@@ -6,6 +6,7 @@ DEMO := runs/demo
 DATA ?= $(HYBRID_TEST_DATA)
 BENCHMARKS := engine scale batch_jobs elastic chaos plan sat rl fold draft
 COLABFOLD := .venv/colabfold
+UNILAB := .venv/unilab
 # The far end of the pins from constraints.txt. Current JAX needs Python 3.12.
 ENDS := .venv/ends
 ENDS_PYTHON ?= python3.12
@@ -65,8 +66,10 @@ bench-sat: data .venv/bench.installed
 		"$(DATA)"/sat/vmpc* "$(DATA)"/sat-hard/md5* "$(DATA)"/sat-hard/38bits*
 	PJRT_NPROC=1 $(BIN)/python benchmarks/sat_kernels.py
 
-bench-rl: data .venv/bench.installed
-	$(BIN)/python benchmarks/rl.py envs training overlap sac peer walking learning presets --robots "$(DATA)/robots"
+bench-rl: data .venv/bench.installed $(UNILAB)/bin/train
+	$(BIN)/python benchmarks/rl.py envs training overlap sac peer unilab learning presets --robots "$(DATA)/robots" \
+		--unilab $(UNILAB)/bin/python
+	$(BIN)/python benchmarks/rl_atari.py emulators training discrete pong
 	$(BIN)/python benchmarks/rl_robots.py runs/bench-robots --robots "$(DATA)/robots" --walk "$(DATA)/robots/unitree_go1/scene.xml"
 
 bench-fold: data .venv/bench.installed $(COLABFOLD)/bin/colabfold_batch
@@ -101,7 +104,11 @@ $(ENDS).installed: pyproject.toml | $(BIN)/python
 		dratify hypothesis pytest pytest-timeout tmtools transformers
 	touch $@
 
-# The peer has an environment of its own.
+# Each peer has an environment of its own.
+$(UNILAB)/bin/train: | $(BIN)/python
+	$(PYTHON) -m venv $(UNILAB)
+	$(UNILAB)/bin/pip install --quiet "unilab[mujoco]==1.5.2" "rsl-rl-lib<6" torch==2.13.0
+
 $(COLABFOLD)/bin/colabfold_batch: | $(BIN)/python
 	$(PYTHON) -m venv $(COLABFOLD)
 	$(COLABFOLD)/bin/pip install --quiet "colabfold[alphafold-minus-jax]==1.6.3" jax==0.10.2

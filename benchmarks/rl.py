@@ -2,7 +2,8 @@
 
     python benchmarks/rl.py envs training overlap             # speed: needs an idle machine and the bench extra
     python benchmarks/rl.py learning presets                  # return within a budget of steps
-    python benchmarks/rl.py sac peer walking --robots FOLDER  # wall time to a good policy: needs an idle machine too
+    python benchmarks/rl.py sac peer                          # wall time to a good policy: needs an idle machine too
+    python benchmarks/rl.py unilab --unilab ENV/bin/python --robots FOLDER  # CPU time until Go2 walks, on Linux
 
 FOLDER holds unitree_go2/scene.xml. Without it the robot is downloaded.
 """
@@ -20,7 +21,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import mujoco.batch
 import numpy as np
 import torch
-from rl_races import CHEETAH, gymnasium_return, onnx_actor, peer, sac, spread, walking
+from rl_races import CHEETAH, gymnasium_return, onnx_actor, peer, sac, spread
+from rl_unilab import unilab
 
 from hybrid.rl import train
 from hybrid.rl.learning.algorithms import ALGORITHMS
@@ -206,13 +208,16 @@ def spent(result):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (envs, training, overlap, sac, peer, walking, learning, presets)}
+    parts = {part.__name__: part for part in (envs, training, overlap, sac, peer, unilab, learning, presets)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--robots", type=Path)
+    parser.add_argument("--unilab", type=Path, help="a Python that has UniLab")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(11, 16), help="no preset was tuned on these")
-    parser.add_argument("--only", default="", help="learning, walking: only the runs whose name holds this text")
-    parser.add_argument("--out", type=Path, default=Path("runs/rl-benchmark"), help="learning: where the runs go")
+    parser.add_argument("--only", default="", help="learning, sac: only the runs whose name holds this text")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/rl-benchmark"), help="learning, unilab: where the runs go"
+    )
     parser.add_argument("--executor", default="ray", help="learning: PPO gives the same policy inline")
     parsed = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from hybrid.rl import evaluate, train
+from hybrid.rl import train
 
 CHEETAH, CHEETAH_BAR = "HalfCheetah-v5", 3000
 
@@ -34,8 +34,10 @@ def gymnasium_return(act, env_id, episodes=10):
 
 
 def onnx_actor(path):
-    session = onnxruntime.InferenceSession(path)
-    return lambda obs: session.run(["action"], {"obs": obs[None].astype(np.float32)})[0][0]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda obs: session.run(None, {"obs": obs[None].astype(obs.dtype if obs.ndim > 1 else np.float32)})[0][0]
 
 
 def train_and_keep_policies(task, folder, **options):
@@ -130,17 +132,3 @@ def sac(arguments):
         if arguments.only in algo:
             times = list(filter(None, (race(CHEETAH, judge, algo=algo, seed=n, **options) for n in arguments.seeds)))
             print(f"{algo}: {len(times)} of {len(arguments.seeds)} seeds passed, in {times and spread(times)} s")
-
-
-def walking(arguments):
-    """go2-walk until 90% of 100 episodes last their 20 s, with a mean velocity error of at most 0.25 m/s."""
-
-    def judge(folder):
-        score = evaluate(folder, episodes=100)
-        error = score.measures["velocity_error"]
-        return score.survival >= 0.9 and error <= 0.25, f"survival {score.survival:.0%} and error {error:.3f} m/s"
-
-    robot = arguments.robots and arguments.robots / "unitree_go2" / "scene.xml"
-    for algo, steps in (("fastsac", 1_200_000), ("ppo", 2_500_000)):
-        if arguments.only in algo:
-            race("go2-walk", judge, algo=algo, steps=steps, robot=robot, seed=arguments.seeds[0], checkpoint_every=10)

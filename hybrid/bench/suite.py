@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 
 _SECTIONS = {
     "fold": ("alphafold2", "contacts", "folding", "pipeline"),
-    "rl": ("ppo", "appo", "fastsac", "flashsac", "pipeline"),
+    "rl": ("ppo", "appo", "fastsac", "flashsac", "pixels", "inference", "pipeline"),
     "sat": ("product", "softmin", "pipeline"),
 }
 _MODULES = {"fold": ("alphafold", "optax"), "rl": ("torch",), "sat": ()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -70,7 +69,7 @@ class Noise:
 def exploration_noise(actions: Actions, count: int, hold: int, rng: np.random.Generator) -> Callable[[], Array]:
     """The kind that `Policy.explore` takes for such actions."""
     if isinstance(actions, DiscreteActions):
-        return partial(rng.gumbel, size=(count, *actions.slots.shape))
+        return lambda: rng.gumbel(size=(count, *actions.slots.shape))
     return Noise(count, actions.size, hold, rng)
 
 

@@ -4,6 +4,8 @@ host's, reading one is a wait, and a captured graph replays its kernels and noth
 It borrows the name `meta`. It does not see streams, pinning, generators or NCCL.
 """
 
+from collections import Counter
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -44,6 +46,7 @@ class SecondDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits, self.launches, self.captures, self._recording = [], 0, 0, None
+        self.uploaded = Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -75,7 +78,9 @@ class SecondDevice(TorchDispatchMode):
         on_host = [tensor for tensor in tensors if not isinstance(tensor, Remote)]
         if operation in (aten._to_copy.default, aten.copy_.default):
             is_queued = kwargs.get("non_blocking") or args[2:] == (True,)
-            waits = not is_remote or (on_host and not is_queued)
+            waits = (not is_remote or on_host) and not is_queued
+            if is_remote and on_host:
+                self.uploaded[on_host[0].dtype] += on_host[0].numel()
         else:
             assert not any(tensor.dim() for tensor in on_host), f"{operation} mixes devices"
             masks = operation in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])

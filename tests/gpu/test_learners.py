@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from hybrid.rl import ActionSpace, RLConfig
-from hybrid.rl.learning import graphs, tuning
+from hybrid.rl import ActionSpace, DiscreteActions, RLConfig
+from hybrid.rl.encoder import OnnxRuntime
+from hybrid.rl.learning import graphs, inference, tuning
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.learning.learner import Mode
 from hybrid.rl.learning.on_policy import OnPolicy
 from hybrid.rl.learning.sac import SAC
 from hybrid.rl.learning.tuning import Rehearsal, Tuner, made_up_rollout
 from hybrid.rl.settings import PPOSettings, SACSettings
+from hybrid.rl.tasks.spaces import Image
 from hybrid.rl.tasks.task import Shapes
 from tests.gpu.second_device import DEVICE, SecondDevice
 
@@ -30,6 +32,9 @@ SETTINGS = {
     "fastsac": OFF_POLICY,
     "flashsac": OFF_POLICY,
 }
+PIXELS = Shapes(
+    3, 5, DiscreteActions([3, 2]), (), (Image("a", (4, 16, 16), "uint8"), Image("b", (17, 18, 3), "float32")), True
+)
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
 
 
@@ -51,8 +56,9 @@ class Without:
         vars(self).update(vars(module), **names)
 
 
-def make(algo, device="cpu", **mode):
-    learner = ALGORITHMS[algo](SHAPES, SETTINGS[algo], 0, device)
+def make(algo, device="cpu", shapes=SHAPES, **mode):
+    settings = dataclasses.replace(SETTINGS[algo], channels=(2, 3, 4)) if shapes.images else SETTINGS[algo]
+    learner = ALGORITHMS[algo](shapes, settings, 0, device)
     learner.use(Mode(**mode))
     return learner
 
@@ -63,7 +69,7 @@ def rounds(learner, count=5, first=0):
         rng = np.random.default_rng(number)
         sizes = [(3, 4), (4, 4), (3, 3)][number % 3 if isinstance(learner, ALGORITHMS["appo"]) else 0]
         shares = (dataclasses.replace(learner.settings, envs=envs) for envs in sizes)
-        yield [made_up_rollout(SHAPES, share, learner.policy(), rng) for share in shares]
+        yield [made_up_rollout(learner.shapes, share, learner.policy(), rng) for share in shares]
 
 
 def waits_inside_updates(device, learner):
@@ -92,7 +98,7 @@ def test_an_update_never_waits_for_the_device(algo, device):
 )
 def test_a_planted_wait_is_caught(device, monkeypatch, fault):
     loss = OnPolicy.loss
-    monkeypatch.setattr(OnPolicy, "loss", lambda self, batch, old: (fault(batch.advantage), loss(self, batch, old))[1])
+    monkeypatch.setattr(OnPolicy, "loss", lambda self, batch: (fault(batch.advantage), loss(self, batch))[1])
     assert len(waits_inside_updates(device, make("ppo", DEVICE))) == 5 * 4
 
 
@@ -118,6 +124,51 @@ def test_one_graph_replays_every_update_exactly_and_goes_on_after_a_restore(algo
     rollouts, device.launches = next(rounds(replayed)), 0
     replayed.launch(rollouts)
     assert (device.captures, device.launches < 70) == (1, True), device.launches
+
+
+@pytest.mark.parametrize("algo", ["ppo", "appo"])
+def test_an_update_on_images_and_masks_never_waits_and_replays_as_one_graph(algo, device):
+    assert waits_inside_updates(device, make(algo, DEVICE, PIXELS)) == []
+    replayed, plain = (
+        trained(learner)[1] for learner in (make(algo, DEVICE, PIXELS, graph=True), make(algo, "cpu", PIXELS))
+    )
+    assert device.captures == 1
+    np.testing.assert_equal(replayed, plain)
+
+
+def test_images_are_uploaded_as_bytes_and_each_frame_once(device):
+    learner = make("ppo", DEVICE, PIXELS)
+    rollouts = next(rounds(learner))
+    device.uploaded.clear()
+    learner.launch(rollouts)
+    assert device.uploaded[torch.uint8] == sum(
+        each.frames[0].planes.size + each.frames[0].final.size for each in rollouts
+    )
+
+
+def test_a_collector_queues_both_groups_before_it_waits_for_either(device, monkeypatch):
+    class Event:
+        def __init__(self, device):
+            pass
+
+        def record(self):
+            self.place = device.launches
+
+        def synchronize(self):
+            device.waits.append(self.place)
+
+    monkeypatch.setattr(inference, "torch", Without(torch, Event=Event))
+    encoder, rng = make("ppo", "cpu", PIXELS).policy().encoder, np.random.default_rng(0)
+    runtime, obs = inference.TorchRuntime(encoder, DEVICE), rng.random((2, 3), np.float32)
+    groups = [
+        {each.name: rng.integers(256, size=(2, *each.shape)).astype(each.dtype) for each in PIXELS.images} for _ in "ab"
+    ]
+    first = runtime.launch(obs, groups[0])
+    end_of_first, second = device.launches, runtime.launch(obs, groups[1])
+    assert device.waits == []
+    features = [first(), second()]
+    assert device.waits == [end_of_first, device.launches]
+    np.testing.assert_allclose(features, [OnnxRuntime(encoder).launch(obs, images)() for images in groups], 1e-4, 1e-3)
 
 
 def freeze_the_rate(monkeypatch):
@@ -157,10 +208,16 @@ def test_each_loss_is_compiled_once_for_the_rehearsal_and_the_whole_run(algo, co
     assert len(compiles) == (2 if "sac" in algo else 1)
 
 
+def test_the_loss_on_images_is_compiled_once(compiles):
+    trained(make("appo", "cpu", PIXELS, compiled=True), count=4)
+    assert len(compiles) == 1
+
+
 def test_a_planted_change_of_shape_is_caught(compiles):
     learner = make("ppo", compiled=True)
     trained(learner, count=1)
     learner._rounds, learner._order = learner._rounds[:, :, :6], learner._order[:, :54]
+    learner._frames = learner._frames[:, :, :6]
     trained(learner, count=1)
     assert len(compiles) == 2
 

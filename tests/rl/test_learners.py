@@ -11,6 +11,7 @@ from hybrid.errors import UsageError
 from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.config import RLConfig
 from hybrid.rl.learning import networks
+from hybrid.rl.learning.actors import GaussianActor
 from hybrid.rl.learning.appo import APPO
 from hybrid.rl.learning.devices import choose_device
 from hybrid.rl.learning.learner import Mode
@@ -20,6 +21,7 @@ from hybrid.rl.rollout import Collector
 from hybrid.rl.settings import PPOSettings
 from hybrid.rl.tasks.classic import InvertedPendulum
 from hybrid.rl.tasks.environments import Environments
+from hybrid.rl.tasks.spaces import ActionSpace
 from hybrid.rl.tasks.task import Shapes, TaskSetup
 
 SMALL = PPOSettings(envs=8, horizon=16, hidden=(16, 16), epochs=2, minibatches=2)
@@ -69,7 +71,7 @@ def test_appo_ratio_is_impacts_and_it_trains_on_the_last_three_rollouts():
 
     newest = np.s_[:, SMALL.envs : 2 * SMALL.envs]  # The fifth round takes the second's place.
     np.testing.assert_array_equal(samples.action[newest], stale.action)
-    target = Normal(samples.old_mean[newest], std)
+    target = Normal(samples.old_outputs[newest], std)
     pi_t, mu = target.log_prob(samples.action[newest]).sum(-1).exp(), torch.tensor(stale.log_prob).exp()
     assert (pi_t > mu).any() and (pi_t < mu).any()
     torch.testing.assert_close(1 / samples.anchor_log_prob[newest].exp(), (mu / pi_t).clamp(max=1) / mu)
@@ -79,9 +81,13 @@ def test_gaussian_formulas_match_torch_distributions():
     torch.manual_seed(0)
     (action, mean_p, mean_q), (log_std_p, log_std_q) = torch.randn(3, 50, 4), torch.randn(2, 4)
     p, q = Normal(mean_p, log_std_p.exp()), Normal(mean_q, log_std_q.exp())
-    torch.testing.assert_close(networks.log_prob(action, mean_p, log_std_p), p.log_prob(action).sum(-1))
+    actor = GaussianActor((1,), ActionSpace.between([-1] * 4, [1] * 4), SMALL).requires_grad_(False)
+    actor.log_std.copy_(log_std_p)
+    torch.testing.assert_close(actor.log_prob(action, mean_p), p.log_prob(action).sum(-1))
+    actor.begin_update()
+    actor.log_std.copy_(log_std_q)
     expected = torch.distributions.kl_divergence(p, q).sum(-1).mean()
-    torch.testing.assert_close(networks.kl_divergence(mean_p, log_std_p, mean_q, log_std_q), expected)
+    torch.testing.assert_close(actor.kl_divergence(mean_p, mean_q), expected)
 
 
 def test_normaliser_matches_the_moments_of_all_its_data():
@@ -109,7 +115,7 @@ def test_numpy_and_onnx_policies_equal_the_trained_actor_with_its_normaliser(act
     learner, rollout = loop.learner, loop.rollout()
     with torch.no_grad():
         mean = learner.actor(learner.normaliser(torch.tensor(rollout.obs[:-1])))
-        log_prob = networks.log_prob(torch.tensor(rollout.action), mean, learner.actor.log_std)
+        log_prob = learner.actor.log_prob(torch.tensor(rollout.action), mean)
         np.testing.assert_allclose(rollout.log_prob, log_prob, atol=1e-4)
         obs = np.concatenate([rollout.obs[0], 100 * rollout.obs[1]])
         # So that the bounds matter to half of the actions.

@@ -20,7 +20,14 @@ from hybrid.rl.tasks.environments import Environments
     ("arguments", "message"),
     [
         ("halfcheetah", 'did you mean "HalfCheetah-v5"'),
-        ("CartPole-v1", "CartPole-v1 has actions in Discrete(2)"),
+        ("CartPole-v1 --algo fastsac", "discrete actions, which CartPole-v1 has: use --algo ppo or appo"),
+        ("CarRacing-v3 --algo flashsac", "images, which CarRacing-v3 has: use --algo ppo or appo"),
+        ("CartPole-v1 --initial-std 1", "--initial-std is for continuous actions"),
+        ("CartPole-v1 --channels 8,8,8", "--channels is for a task with images"),
+        ("CartPole-v1 --inference torch", "--inference is for a task with images"),
+        ("ALE/Pong-v5 --channels 8,8", "give three widths"),
+        ("ALE/Pongg-v5", 'did you mean "ALE/Pong-v5"'),
+        ("Pong-v4", "use ALE/Pong-v5"),
         ("no_such_package:Env-v0", "No module named 'no_such_package'"),
         ("task.py", "task.py:MyTask"),
         ("missing.py:Walk", "missing.py"),
@@ -98,7 +105,7 @@ def test_adapter_matches_the_env_that_it_wraps():
 @pytest.mark.parametrize("preset", ["cpu", "gpu"])
 @pytest.mark.parametrize(("algo", "kind"), [("appo", PPOSettings), ("fastsac", SACSettings), ("flashsac", SACSettings)])
 def test_every_hyperparameter_can_be_overridden(algo, kind, preset):
-    unusual = {int: 7, float: 0.123, tuple: (9, 9), str: "elu"}
+    unusual = {int: 7, float: 0.123, tuple: (9, 9, 9), str: "elu"}
     wanted = {name: unusual[type(value)] for name, value in dataclasses.asdict(kind()).items()}
     assert RLConfig(task="go2-walk", algo=algo, **wanted).settings(preset) == kind(**wanted)
 

@@ -23,6 +23,7 @@ COMMANDS = {
     "fastsac": f"{_RL} --algo fastsac {_SAC}",
     "flashsac": f"{_RL} --algo flashsac {_SAC}",
     "walk": "rl quadruped-walk --steps 64 --envs 4 --horizon 16 --hidden 8",
+    "camera": "rl inputs.camera:Camera-v0 --steps 64 --envs 4 --horizon 16 --hidden 2",
     "sat": "sat inputs/formulas --lanes cdcl --exit-zero",
     "total": "inputs/total.py:total",
 }
@@ -56,7 +57,27 @@ class Add:
 def total(config: Config):
     return Pipeline("total").stage(Add(), batch=1), range(1, config.count + 1)
 """
+_CAMERA = """\
+import gymnasium
+import numpy as np
+
+
+class Camera(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (16, 16), np.uint8)
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(256, size=(16, 16), dtype=np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], float(action[0]), False, False, {}
+
+
+gymnasium.register("Camera-v0", Camera, max_episode_steps=5)
+"""
 _INPUTS = {
+    "camera.py": _CAMERA,
     "proteins.fasta": ">cage\nNLYIQWLKDGGPSSGRPPPS\n",
     "database.fasta": ">near\nNLYIQWLKDGGPTSGRPPPS\n",
     "formulas/yes.cnf": "p cnf 3 3\n1 0\n-1 -2 0\n2 3 0\n",
@@ -103,6 +124,7 @@ def record(folder):
 
     (folder / "inputs/formulas").mkdir(parents=True)
     os.chdir(folder)
+    sys.path.append(str(Path.cwd()))
     for name, text in _INPUTS.items():
         Path("inputs", name).write_text(text)
     # They are too large to keep, and the tests' `weights` are the same.

@@ -157,6 +157,17 @@ def test_a_walking_policy_keeps_the_task_that_it_was_trained_on_and_trains_on():
     np.testing.assert_allclose(its_trajectory(), np.load("walk.npy"), atol=1e-3)
 
 
+def test_a_perceptron_on_an_image_is_still_scored_and_trains_on(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    before = hybrid.rl.evaluate("camera", task="inputs.camera:Camera-v0", episodes=2)
+    assert (before.episode_length, before.survival) == (5, 1)
+    assert main([*arguments("camera"), "--steps", "128"]) == 0
+    policy = hybrid.rl.ExportedPolicy("camera")
+    assert (policy.info["steps"], policy.inputs) == (128, {"obs": ((256,), "float32")})
+    assert main([*arguments("camera"), "--out", "new"]) == 0
+    assert hybrid.rl.ExportedPolicy("new").inputs == {"obs": ((16, 16), "uint8")}
+
+
 def test_each_preset_keeps_the_network_that_its_checkpoints_hold():
     assert networks() == (RELEASE / "networks.txt").read_text()
 

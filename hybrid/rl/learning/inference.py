@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from hybrid.rl.arrays import Array
 from hybrid.rl.encoder import Encoder
+from hybrid.rl.learning.pixels import centred
 from hybrid.rl.learning.staging import upload
 
 
@@ -21,7 +22,7 @@ class TorchRuntime:
     def __init__(self, encoder: Encoder, device: str) -> None:
         self._encoder, self._device = encoder, torch.device(device)
         self._activation = getattr(functional, encoder.activation.name)
-        self._means = [self._upload(tower.mean) for tower in encoder.towers]
+        self._means = [self._upload(tower.mean.transpose(1, 2, 0)).permute(2, 0, 1) for tower in encoder.towers]
         self._layers = [
             [(self._upload(layer.weight), self._upload(layer.bias), layer.stride) for layer in tower.convolutions]
             for tower in encoder.towers
@@ -35,7 +36,7 @@ class TorchRuntime:
         parts = []
         for tower, mean, layers in zip(self._encoder.towers, self._means, self._layers, strict=True):
             planes = self._upload(tower.image.as_planes(images[tower.image.name]))
-            x = planes.to(torch.float32, memory_format=torch.channels_last).sub_(mean)
+            x = centred(planes, mean)
             for weight, bias, stride in layers:
                 x = self._activation(functional.conv2d(x, weight, bias, stride))
             parts.append(x.permute(0, 2, 3, 1).flatten(1))

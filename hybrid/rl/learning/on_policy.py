@@ -153,7 +153,7 @@ class OnPolicy(Learner):
             return
         _, next_obs, *_, reward, terminated, _ = torch.split(fresh, self._widths, dim=2)
         finals = [upload([each.frames[n].final for each in rollouts], self.device) for n in range(len(self._stores))]
-        chunks = (tensor.split(self._minibatch) for tensor in (upload(cuts, self.device), *finals))
+        chunks = (torch.split(tensor, self._minibatch) for tensor in (upload(cuts, self.device), *finals))
         for places, *images in zip(*chunks, strict=True):
             steps = places.unbind(dim=1)
             values = self.critic(encoder(self.normaliser(next_obs[steps]), images))
@@ -183,7 +183,8 @@ class OnPolicy(Learner):
         now, following = batch.obs, batch.next_obs
         if self.encoder:
             inputs = (
-                rows.flatten(0, 1).split(self._minibatch) for rows in (torch.cat([now, following[-1:]]), batch.frames)
+                torch.split(rows.flatten(0, 1), self._minibatch)
+                for rows in (torch.cat([now, following[-1:]]), batch.frames)
             )
             features = torch.cat(list(map(self.features, *inputs))).view(*batch.frames.shape[:2], -1)
             now, following = features[:-1], features[1:]

@@ -79,7 +79,7 @@ class Tower(nn.Module):
         return [(weight, layer.bias, layer.stride[0]) for weight, layer in zip(weights, layers, strict=True)]  # type: ignore[misc]
 
     def forward(self, planes: Tensor) -> Tensor:
-        x = planes.to(torch.float32, memory_format=torch.channels_last, copy=True).sub_(self._mean())
+        x = centred(planes, self._mean())
         for weight, bias, stride in self._weights():
             x = self.activation(functional.conv2d(x, weight, bias, stride))
         return x.permute(0, 2, 3, 1).flatten(1)
@@ -117,6 +117,11 @@ class Encoder(nn.Module):
     def frozen(self, normaliser: Standardise) -> frozen.Encoder:
         towers = [tower.frozen() for tower in self.towers]
         return frozen.Encoder(towers, normaliser, frozen_linear(self.dense), Activation(self._activation_name))
+
+
+def centred(planes: Tensor, mean: Tensor) -> Tensor:
+    """In float32, with channels last. On a CPU, `stack` transposes several times as fast as a copy does."""
+    return torch.stack(planes.unbind(dim=1), dim=-1).float().permute(0, 3, 1, 2).sub_(mean)
 
 
 def _initialised(layer: Layer) -> Layer:

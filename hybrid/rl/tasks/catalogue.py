@@ -242,4 +242,4 @@ def _plain_action(task: Task, mask: Array | None) -> Array:
     """In the policy's units: the centre of the bounds, or the first choice that is allowed."""
     if mask is None:
         return np.zeros((task.count, task.actions.size), np.float32)
-    return allowed_choices(task, np.array(mask, bool)).argmax(axis=2)
+    return np.asarray(allowed_choices(task, np.array(mask, bool)).argmax(axis=2))

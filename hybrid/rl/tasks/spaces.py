@@ -70,6 +70,8 @@ class DiscreteActions:
                 f"{self.size:,} discrete actions of up to {self.counts.max():,} choices are too many: "
                 f"the product may be {_MOST_CHOICES:,}"
             )
+        # The attributes of a task's class identify its code, so none may appear later.
+        _ = self.slots
 
     @cached_property
     def counts(self) -> Array:
