@@ -23,13 +23,13 @@ _PPO_KINDS: dict[Kind, dict[str, Any]] = {
     # A rate that followed the KL divergence would soar while the encoder still sees nothing, and kill its units.
     "pixels": {
         "envs": 32,
-        "horizon": 64,
+        "horizon": 128,
         "channels": (16, 32, 32),
         "hidden": (256,),
         "activation": "relu",
         "epochs": 3,
         "minibatches": 16,
-        "learning_rate": 5e-4,
+        "learning_rate": 3e-4,
         "target_kl": 0.0,
         "entropy": 0.01,
         "lam": 0.9,
@@ -63,7 +63,7 @@ _PPO_TASKS: dict[str, dict[str, Any]] = {
     "g1-walk": _PPO_WALK | {"steps": 10_000_000, "gamma": 0.98},
     "walk": _PPO_WALK | {"steps": 5_000_000},
     "g1-track": _PPO_WALK
-    | {"steps": 5_000_000, "horizon": 24, "hidden": (128, 64), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
+    | {"steps": 3_000_000, "horizon": 24, "hidden": (128, 64), "gamma": 0.98, "initial_std": 0.3, "entropy": 0.0},
     "arm-push": {
         "steps": 2_000_000,
         "envs": 128,

@@ -38,6 +38,9 @@ class G1Track(LeggedTask):
         "robot.kd.*_ankle_pitch*": 4.0,
         "robot.kd.*_hip_*_joint": 5.0,
         "robot.kd.waist_*": 5.0,
+        # At 10 ms such stiff ankles make the feet chatter and creep, and one episode in seven ends in a fall.
+        "physics.substeps": 4,
+        "episode.failure_cost": 2.0,
         "robot.driven": "*",
         "motion.bodies": ("torso_link", *(f"{side}_{part}" for side in ("left", "right") for part in _G1_PARTS)),
         "actions.scale": 0.2,
