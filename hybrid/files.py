@@ -7,7 +7,6 @@ import io
 import json
 import os
 import shutil
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -36,7 +35,8 @@ def write_atomically(path: Path, data: bytes | str | IO[bytes], like: Path | Non
 
     The new file has the mode of the one that it replaces, or of `like`. Without `sync`, pass it to `sync_files` later.
     """
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{threading.get_native_id()}")
+    # A process's number would not do: containers that share a disk have the same ones.
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.urandom(8).hex()}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

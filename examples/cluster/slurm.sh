@@ -3,8 +3,10 @@
 #
 #   sbatch examples/cluster/slurm.sh fold queries.fasta --db /data/uniref90.fasta --out runs/a
 #
-# The arguments are those of `hybrid run`. Three minutes before the time limit the run saves its state and exits with
-# 130, and the same command resumes it. To stop it in that way yourself: scancel --batch --signal=TERM JOB
+# The arguments are those of `hybrid run`. Three minutes before the time limit the run saves its state, and the job goes
+# back into the queue to resume it, up to HYBRID_REQUEUES times (20). To have it save and stop for good:
+#
+#   scancel --batch --signal=TERM JOB
 #
 #SBATCH --job-name=hybrid
 #SBATCH --nodes=2
@@ -13,8 +15,24 @@
 #SBATCH --gpus-per-node=1
 #SBATCH --mem=64G
 #SBATCH --time=04:00:00
-#SBATCH --signal=B:TERM@180
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
+
+if [[ " $* " != *" --out"[\ =]* ]]; then
+    echo "error: give --out, or a job that is requeued would start again in a new folder" >&2
+    exit 2
+fi
+
+# Only the run gets the signal, so Ray is still there while it saves.
+run='' signal=''
+stop() {
+    if [ -z "$signal" ] && [ -n "$run" ]; then kill -TERM "$run" 2> /dev/null || true; fi
+    if [ "$signal" != TERM ]; then signal=$1; fi
+}
+trap 'stop TERM' TERM
+trap 'stop USR1' USR1
 
 # This script runs on the job's first node, which becomes the head. Other jobs may have a Ray there too.
 head=$SLURMD_NODENAME
@@ -29,8 +47,11 @@ if [ -n "${ROCR_VISIBLE_DEVICES:-}" ] && [ -z "${HIP_VISIBLE_DEVICES:-}" ]; then
     export HIP_VISIBLE_DEVICES
 fi
 
-step=(srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL)
-node=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 --disable-usage-stats)
+step=(srun --overlap --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL)
+# Ray would go by the whole node's memory, and not by the job's.
+memory=$(python -c 'from hybrid.cluster import limits; print(limits.memory())')
+node=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 --disable-usage-stats
+    --memory=$((memory * 7 / 10)) --object-store-memory=$((memory * 3 / 10)))
 
 # Ray opens its folder to everybody, so on each node that lies inside one that is yours alone.
 folder=${RAY_TMPDIR:-/tmp}/hy-$(python -c 'import secrets; print(secrets.token_hex(4))')
@@ -38,7 +59,13 @@ on_each_node() {
     "${step[@]}" --nodes="$SLURM_JOB_NUM_NODES" sh -c "$1" sh "$folder"
 }
 # `ray stop` would end other jobs' Rays too.
-trap 'kill $(jobs -p) 2> /dev/null || true; wait; on_each_node "rm -rf \"\$1\""' EXIT
+clean_up() {
+    trap - EXIT
+    kill $(jobs -p) 2> /dev/null || true
+    wait
+    on_each_node 'rm -rf "$1"'
+}
+trap clean_up EXIT
 on_each_node 'mkdir -m 700 "$1" || test -O "$1"'
 
 # Takes their number, and the process of the step that starts them.
@@ -70,11 +97,19 @@ if ((others > 0)); then
     wait_for_nodes "$SLURM_JOB_NUM_NODES" $!
 fi
 
-# Only the run gets the signal, so Ray is still there while it saves. A signal ends a `wait` early, hence the loop.
-hybrid run "$@" --address "$head:$port" &
-run=$!
-trap 'kill -TERM "$run"' TERM
-while kill -0 "$run" 2> /dev/null; do
-    wait "$run" || true
-done
-wait "$run"
+code=130
+if [ -z "$signal" ]; then
+    hybrid run "$@" --address "$head:$port" &
+    run=$!
+    # A signal ends a `wait` early, hence the loop.
+    while kill -0 "$run" 2> /dev/null; do
+        wait "$run" || true
+    done
+    wait "$run" && code=0 || code=$?
+fi
+# 143 is that of a run that the signal reached as Python was starting.
+if [ "$signal" = USR1 ] && ((code == 130 || code == 143)) && ((${SLURM_RESTART_COUNT:-0} < ${HYBRID_REQUEUES:-20})); then
+    clean_up
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"

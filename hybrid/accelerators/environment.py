@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 
 from hybrid.accelerators.gpus import how_to_enable
-from hybrid.cache import cache_folder
+from hybrid.cache import code_cache_folder
 from hybrid.errors import UsageError
 
 _THREAD_VARIABLES = (
@@ -59,7 +59,7 @@ def prepare_jax(device: str, warn: Callable[[str], None] = warnings.warn, unifie
 
     configure = jax.config.update
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        configure("jax_compilation_cache_dir", str(cache_folder("jax")))  # type: ignore[no-untyped-call]
+        configure("jax_compilation_cache_dir", str(code_cache_folder("jax")))  # type: ignore[no-untyped-call]
     configure("jax_persistent_cache_min_compile_time_secs", 0.1)  # type: ignore[no-untyped-call]
     if device == "cpu":
         # Under the inline executor nothing has hidden the GPUs.

@@ -16,6 +16,7 @@ commands:
 {pipelines}
   run FILE.py:NAME    run a pipeline of your own; module:NAME works too
   eval RUN            score a trained policy
+  status RUN          show how far a run has got, also while it is live
   report RUN...       write a run's report.html, also while it is live, or compare runs
   plan RUN            predict a run on other hardware
   submit -- run ...   send a run to a Ray cluster, and bring back its outputs
@@ -27,7 +28,7 @@ commands:
 
 Each command takes --help. hybrid --version prints the version.
 """
-_COMMANDS = ("run", "clean", "bench", "doctor", "report", "plan", "eval", "download", "index", "submit")
+_COMMANDS = ("run", "clean", "bench", "doctor", "status", "report", "plan", "eval", "download", "index", "submit")
 
 
 def main(argv: list[str] | None = None) -> int:

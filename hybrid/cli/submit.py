@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import secrets
 import shlex
 import time
@@ -12,17 +13,18 @@ from typing import Any
 from hybrid import registry
 from hybrid.cli.flags import given, parse
 from hybrid.cli.run import find_command
-from hybrid.console import say
+from hybrid.console import say, visible
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.runs.config import config_fields
-from hybrid.runs.secrets import is_secret, variable
+from hybrid.runs.secrets import is_secret, looks_secret, variable
 from hybrid.submit.package import Submission
 
 _DESCRIPTION = (
     "Run a pipeline as a job on a Ray cluster: hybrid submit --address URL -- run PIPELINE ... Small inputs are sent "
     "with it, its output is shown here, and its run folder is brought back. Ctrl-C stops the job."
 )
+_SHOWN = "Ray would keep it on every node and show it in its dashboard"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,12 @@ class SubmitConfig:
     """The cluster's dashboard, such as http://127.0.0.1:8265; by default RAY_API_SERVER_ADDRESS or RAY_ADDRESS."""
     send: tuple[Path, ...] = ()
     """A further file or folder to send, which your code opens by a relative path. Repeat it for several."""
+    name: str | None = None
+    """How the job's name begins; by default "hybrid". The date and a random part follow."""
+    env: tuple[str, ...] = ()
+    """NAME=VALUE: a variable for the run and its workers. Repeat it for several."""
+    pip: tuple[str, ...] = ()
+    """A package for Ray to install on each node that the job uses, such as rdkit==2026.3. Repeat it for several."""
     insecure: bool = False
     """Use plain HTTP to another machine, where anybody on the way can read the token and the job."""
     no_wait: bool = False
@@ -41,6 +49,8 @@ class SubmitConfig:
     """Follow this job from its start, and bring back its outputs."""
     stop: str | None = None
     """Stop this job, and bring back its outputs."""
+    list: bool = False
+    """Show the jobs that you have submitted to the cluster."""
 
 
 def main(argv: list[str]) -> int:
@@ -49,19 +59,35 @@ def main(argv: list[str]) -> int:
     if not words and "run" in flags:
         raise UsageError("put -- before the command: hybrid submit --address URL -- run PIPELINE ...")
     config = parse(SubmitConfig, flags, prog="hybrid submit", description=_DESCRIPTION)
-    if sum(map(bool, (words, config.attach, config.stop))) != 1:
-        raise UsageError("give one of: -- run PIPELINE ..., --attach JOB, --stop JOB (see hybrid submit --help)")
-    if not words and (config.send or (config.attach and config.no_wait)):
-        raise UsageError(f"{'--send' if config.send else '--no-wait'} is for a new job: leave it out")
+    if sum(map(bool, (words, config.attach, config.stop, config.list))) != 1:
+        raise UsageError("give one of: -- run PIPELINE ..., --attach JOB, --stop JOB, --list")
+    for name in (
+        () if words else ("send", "name", "env", "pip", *["no_wait"] * (not config.stop), *["no_fetch"] * config.list)
+    ):
+        if getattr(config, name):
+            raise UsageError(f"--{name.replace('_', '-')} is for a new job: leave it out")
+    _check_job(config)
+    variables = dict(map(_variable, config.env))
     command = read_command(words) if words else None
     address = config.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if not address:
         raise UsageError("--address is required: the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
     require_extra("cluster", "aiohttp")
-    from hybrid.submit.client import SubmittedJob
+    from hybrid.submit.client import JobOptions, SubmittedJob, own_jobs
     from hybrid.submit.jobs_api import JobServer
 
     server, fetch = JobServer(address, config.insecure), not config.no_fetch
+    if config.list:
+        for details in own_jobs(server):
+            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(details["start_time"] / 1000))
+            columns = (
+                details["submission_id"],
+                details["status"].lower().ljust(9),
+                started,
+                details["metadata"]["title"],
+            )
+            print(visible("  ".join(columns)))
+        return 0
     if command is None:
         job = SubmittedJob.find(server, config.attach or config.stop or "")
         if config.attach:
@@ -70,7 +96,8 @@ def main(argv: list[str]) -> int:
         if not config.no_wait:
             job.wait(fetch, replay=False)
         return 0
-    job = SubmittedJob.start(server, command, shlex.join(["hybrid", *words]), config.send, fetch)
+    options = JobOptions(shlex.join(["hybrid", *words]), config.name or "hybrid", config.send, variables, config.pip)
+    job = SubmittedJob.start(server, command, options, fetch)
     if not config.no_wait:
         say(f"job: {job.name}", job.quiet)
         return job.wait(fetch)
@@ -80,6 +107,26 @@ def main(argv: list[str]) -> int:
     say(f"to follow it and bring back its outputs: {job.command('--attach')}", job.quiet)
     say(f"to stop it: {job.command('--stop')}", job.quiet)
     return 0
+
+
+def _check_job(config: SubmitConfig) -> None:
+    if config.name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,59}", config.name, re.ASCII):
+        raise UsageError(f"--name {config.name!r}: use up to 60 letters, digits, dots and dashes")
+    if any(looks_secret("", package) for package in config.pip):
+        raise UsageError(f"--pip has a password in a URL, and {_SHOWN}")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise UsageError("--env takes NAME=VALUE")
+    if name == "HYBRID_PACKAGE":
+        raise UsageError(f"--env {name}: the job needs this variable for itself")
+    if re.search(r"\$[\w{]", value):
+        raise UsageError(f"--env {name}: Ray would replace what follows the $ in its value; give it in another way")
+    if looks_secret(name, value):
+        raise UsageError(f"--env {name} is a secret, and {_SHOWN}: start the nodes' Ray with that variable instead")
+    return name, value
 
 
 def read_command(words: list[str]) -> Submission:
@@ -99,7 +146,7 @@ def read_command(words: list[str]) -> Submission:
         if is_secret(field, settings.get(field.name)):
             if settings.get(field.name):
                 raise UsageError(
-                    f"{field.flag} is a secret, and Ray would keep it on every node and show it in its dashboard: "
+                    f"{field.flag} is a secret, and {_SHOWN}: "
                     f"leave it out, and start the head node's Ray with the variable {variable(field)}"
                 )
         elif field.default is dataclasses.MISSING and field.name not in settings:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import secrets
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -35,6 +36,7 @@ _ENVIRONMENT = {
 _SILENT = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 # Socket paths below Ray's folder may not pass 107 bytes.
 _LONGEST_PARENT = 18
+_LEAST_STORE = 80 << 20
 
 
 class LocalRay:
@@ -51,6 +53,7 @@ class LocalRay:
         self._undo = contextlib.ExitStack()
         self._pipe, write = os.pipe()
         request = {"cpus": machine.cpus, "gpus": machine.gpus, "folder": str(self._folder), "nice": nice, "pipe": write}
+        request["store"] = _store_bytes(machine)
         with (self._folder / "boot.log").open("wb") as log:
             self._supervisor = subprocess.Popen(
                 [*python_command("hybrid.cluster.supervisor"), json.dumps(request)],
@@ -91,6 +94,13 @@ class LocalRay:
             finally:
                 # Closing the pipe would not do, since a fork of this process may hold it open.
                 self._supervisor.communicate(b"\n")
+
+
+def _store_bytes(machine: Machine) -> int | None:
+    """Ray's own choice knows a container's limit but not a Slurm job's. It also keeps within /dev/shm, as this does."""
+    if "SLURMD_NODENAME" not in os.environ:
+        return None
+    return max(_LEAST_STORE, min(machine.nodes[0].store, int(0.9 * shutil.disk_usage("/dev/shm").free)))
 
 
 def init_quietly(address: str, **options: Any) -> None:

@@ -35,7 +35,7 @@ def is_tested() -> bool:
     return ".".join(ray.__version__.split(".")[:2]) in TESTED_VERSIONS
 
 
-def start_head(cpus: int, gpus: int, folder: Path) -> str:
+def start_head(cpus: int, gpus: int, store: int | None, folder: Path) -> str:
     """Start a head node that contacts nobody, and return its address. It lasts as long as this process."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -45,6 +45,7 @@ def start_head(cpus: int, gpus: int, folder: Path) -> str:
     parameters = RayParams(
         num_cpus=cpus,
         num_gpus=gpus,
+        object_store_memory=store,
         temp_dir=str(folder),
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
@@ -165,6 +166,31 @@ def log_folder() -> str | None:
 
     node = worker.global_worker.node if is_tested() else None
     return str(node.get_logs_dir_path()) if node else None
+
+
+def draining_nodes() -> set[str]:
+    """Those that have been given notice, as a spot node or a pod is."""
+    from ray._private import state
+
+    return set(state.state.get_draining_nodes()) if is_tested() else set()
+
+
+def waiting_work() -> list[tuple[dict[str, float], int]]:
+    """The resources that each kind of task or actor is waiting for, in any job, and how many are waiting."""
+    from ray._private import worker
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    if not is_tested():
+        return []
+    client = worker.global_worker.gcs_client  # type: ignore[attr-defined]
+    waiting = get_cluster_resource_state(client).pending_resource_requests
+    return [(dict(kind.request.resources_bundle), kind.count) for kind in waiting]
+
+
+def live_jobs() -> int:
+    from ray._private import state
+
+    return sum(not job["IsDead"] for job in state.jobs())  # type: ignore[no-untyped-call]
 
 
 def token_header() -> dict[str, str]:

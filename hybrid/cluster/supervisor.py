@@ -45,7 +45,7 @@ def _boot(request: dict[str, Any]) -> None:
     os.set_inheritable(request["pipe"], False)
     # Slurm sends SIGTERM to every process of a job, and Ray has to outlive the checkpoint. Children inherit the mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    address = start_head(request["cpus"], request["gpus"], Path(request["folder"], RAY_FOLDER))
+    address = start_head(request["cpus"], request["gpus"], request["store"], Path(request["folder"], RAY_FOLDER))
     os.write(request["pipe"], f"{address}\n".encode())
     while True:
         signal.pause()

@@ -15,7 +15,8 @@ def run(config: FoldConfig) -> int:
     width = max((len(row.id) for row in result.table), default=0)
     for row in result.table:
         print(f"{row.id:{width}}  {'failed' if row.status == 'failed' else _describe(row, result.folder)}")
-    return 1 if result.failures else 0
+    is_excused = config.exit_zero and len(result.failures) < len(result.table)
+    return 1 if result.failures and not is_excused else 0
 
 
 def _rewrite_flags(argv: list[str]) -> list[str]:

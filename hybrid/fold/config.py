@@ -80,6 +80,8 @@ class FoldConfig(SearchConfig):
     """AlphaFold2: draw pLDDT, PAE and the alignment's coverage."""
     keep_models: int | None = None
     """AlphaFold2: write only the best N models' files to models/. The others still count in the scores."""
+    exit_zero: bool = False
+    """Exit with 0, not 1, if only some queries failed."""
     mmcif: bool = False
     """Write structures/ID.cif too, as ModelCIF."""
 

@@ -330,7 +330,8 @@ class Pipeline:
             on_result: Is given each `Outcome` as soon as it is known. The `Run` then keeps only the failures.
             on_record: Is given the figures of each `context.record`.
             options: Override the fields of `config`: `out`, `seed`, `cpus`, `gpus`, `address`, `executor`,
-                `item_timeout`, `quiet`, `force`, `dry_run`, `limit` and `max_failures`. `out` may be an open
+                `item_timeout`, `quiet`, `force`, `dry_run`, `limit`, `max_failures`,
+                `metrics_port` and `metrics_host`. `out` may be an open
                 `RunFolder`.
 
         Raises:

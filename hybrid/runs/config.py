@@ -23,7 +23,7 @@ Positional = Annotated[T, "positional"]
 Secret = Annotated[T, "secret"]
 """Marks a field that is never written down. The variable HYBRID_NAME may give it."""
 
-ONE_RUN = ("force", "dry_run", "limit", "max_failures")
+ONE_RUN = ("force", "dry_run", "limit", "max_failures", "metrics_port", "metrics_host")
 """These say what to do this once, so `config.yaml` does not keep them."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
@@ -63,6 +63,10 @@ class RunConfig:
     """Take only the first so many inputs, to try a pipeline out."""
     max_failures: int | None = None
     """Stop once more inputs or rows than this have failed."""
+    metrics_port: int | None = None
+    """Serve Prometheus metrics on this port while the run lasts."""
+    metrics_host: str | None = None
+    """The address to serve them on, such as 0.0.0.0; by default 127.0.0.1."""
 
     def __post_init__(self) -> None:
         for name, least in (("cpus", 1), ("gpus", 0), ("seed", 0), ("limit", 1), ("max_failures", 0)):
@@ -73,6 +77,10 @@ class RunConfig:
             raise UsageError(f"--seed {self.seed}: must be below 2^32")
         if self.item_timeout is not None and self.item_timeout <= 0:
             raise UsageError(f"--item-timeout {self.item_timeout:g}: must be above 0")
+        if self.metrics_port is not None and not 1 <= self.metrics_port <= 65535:
+            raise UsageError(f"--metrics-port {self.metrics_port}: must be from 1 to 65535")
+        if self.metrics_host and not self.metrics_port:
+            raise UsageError("--metrics-host needs --metrics-port")
         if self.address and self.executor == "inline":
             raise UsageError("--address needs Ray: leave out --executor inline")
         if isinstance(self.out, str | os.PathLike):

@@ -21,8 +21,11 @@ _SHORTEST_HIDDEN = 4
 
 def is_secret(field: Field, value: Any = None) -> bool:
     """Declared so, named so, or a URL with a password in it."""
-    is_named = _NAMES.search(field.name.lower()) or _TOKENS.fullmatch(field.name.lower())
-    return field.secret or (field.kind is str and bool(is_named or _PASSWORD_IN_URL.search(str(value))))
+    return field.secret or (field.kind is str and looks_secret(field.name, str(value)))
+
+
+def looks_secret(name: str, value: str) -> bool:
+    return bool(_NAMES.search(name.lower()) or _TOKENS.fullmatch(name.lower()) or _PASSWORD_IN_URL.search(value))
 
 
 def variable(field: Field) -> str:

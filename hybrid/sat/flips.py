@@ -14,11 +14,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.cache import cache_folder
+from hybrid.cache import code_cache_folder
 from hybrid.sat.formula import Formula, literal_codes
 
 # numba would write beside this file.
-vars(numba.config)["CACHE_DIR"] = os.environ.get("NUMBA_CACHE_DIR") or str(cache_folder("numba"))
+vars(numba.config)["CACHE_DIR"] = os.environ.get("NUMBA_CACHE_DIR") or str(code_cache_folder("numba"))
 
 Indices = NDArray[np.uint32]
 _P = ParamSpec("_P")

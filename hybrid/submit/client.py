@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import getpass
 import hashlib
 import json
 import os
@@ -15,13 +16,13 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from hybrid.cache import private_cache_folder
-from hybrid.console import say
+from hybrid.console import say, shortened, visible
 from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
 from hybrid.submit import outputs, protocol
@@ -32,6 +33,24 @@ from hybrid.submit.protocol import FORMAT_VERSION, ORDER, FetchOrder, order_text
 _ENTRYPOINT = "exec python -P -m hybrid.submit.head"
 # By default Ray kills a job three seconds after it asks it to stop, which may be too few for a checkpoint.
 _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
+_OWNER, _LONGEST_TITLE = "hybrid_user", 300
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    title: str
+    """The command, for people to read."""
+    name: str
+    """How the job's name begins."""
+    also: Sequence[Path]
+    env: Mapping[str, str]
+    pip: Sequence[str]
+
+
+def own_jobs(server: JobServer) -> list[dict[str, Any]]:
+    """Ray's details of the jobs that a user of this name has submitted, oldest first."""
+    jobs = (job for job in server.jobs() if (job.get("metadata") or {}).get(_OWNER) == getpass.getuser())
+    return sorted(jobs, key=lambda job: job["start_time"])
 
 
 @dataclass
@@ -46,14 +65,17 @@ class SubmittedJob:
     kept: str | None = None
 
     @classmethod
-    def start(cls, server: JobServer, submission: Submission, title: str, also: Sequence[Path], fetch: bool) -> Self:
-        name = time.strftime("hybrid-%Y%m%d-%H%M%S-") + secrets.token_hex(3)
-        package = pack(name, submission, also, fetch)
+    def start(cls, server: JobServer, submission: Submission, options: JobOptions, fetch: bool) -> Self:
+        name = options.name + time.strftime("-%Y%m%d-%H%M%S-") + secrets.token_hex(3)
+        package = pack(name, submission, options.also, fetch)
         job = cls(server, name, package.out, package.outputs, submission.quiet, package.kept)
         receipt = {"format_version": FORMAT_VERSION, "out": job.out, "others": job.others, "quiet": job.quiet}
         write_atomically(_receipt(name), json.dumps(receipt, default=str))
         try:
-            server.submit(name, _ENTRYPOINT, package.archive, _ENVIRONMENT, title)
+            # The head ignores its argument, which is for Ray's list of jobs to show.
+            command = f"{_ENTRYPOINT} {shlex.quote(shortened(visible(options.title), _LONGEST_TITLE))}"
+            metadata = {"title": options.title, _OWNER: getpass.getuser()}
+            server.submit(name, command, package.archive, _ENVIRONMENT | dict(options.env), metadata, options.pip)
         except KeyboardInterrupt:
             with contextlib.suppress(HybridError):
                 server.stop(name)
@@ -65,7 +87,7 @@ class SubmittedJob:
         """A job from another machine, or one whose receipt has gone with the cache, is brought back to runs/NAME."""
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"{name!r} is not the name of a job; hybrid submit prints one when it starts it")
-        if server.details(name)["entrypoint"] != _ENTRYPOINT:
+        if not server.details(name)["entrypoint"].startswith(_ENTRYPOINT):
             raise UsageError(f"{name} was not started by hybrid submit: use `ray job logs` and `ray job stop`")
         try:
             receipt = json.loads(_receipt(name).read_text())
@@ -183,7 +205,7 @@ class SubmittedJob:
         # Not the system's temporary folder, which is often in memory.
         with tempfile.TemporaryFile(dir=_made(private_cache_folder("jobs"))) as file:
             package = zipped({ORDER: order_text(order).encode()})
-            self.server.submit(name, _ENTRYPOINT, package, {}, f"outputs of {self.name}")
+            self.server.submit(name, _ENTRYPOINT, package, {}, {"title": f"outputs of {self.name}"})
             try:
                 with contextlib.suppress(_Whole):
                     said.append(self.server.follow(name, hear)["message"] or "")

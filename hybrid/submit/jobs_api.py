@@ -10,7 +10,7 @@ import io
 import ipaddress
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -58,7 +58,15 @@ class JobServer:
         if not is_ray:
             raise UsageError(f"--address {address}: what listens there is not Ray's job server; {hint}")
 
-    def submit(self, job: str, command: str, archive: bytes, env: Mapping[str, str], title: str) -> None:
+    def submit(
+        self,
+        job: str,
+        command: str,
+        archive: bytes,
+        env: Mapping[str, str],
+        metadata: Mapping[str, str],
+        pip: Sequence[str] = (),
+    ) -> None:
         """Run a shell command on the head node, with a zip file of under 100 MiB.
 
         Each node that the job uses unpacks the zip into a folder on PYTHONPATH, whose name is in HYBRID_PACKAGE.
@@ -67,12 +75,16 @@ class JobServer:
         self._request("PUT", f"packages/gcs/{name}.zip", data=io.BytesIO(archive))
         # Not `working_dir`: each further node that shares Ray's own folder would delete it while the job runs.
         runtime = {"py_modules": [f"gcs://{name}.zip"], "env_vars": {**env, "HYBRID_PACKAGE": name}}
-        request = {"submission_id": job, "entrypoint": command, "runtime_env": runtime, "metadata": {"title": title}}
+        runtime |= {"pip": list(pip)} if pip else {}
+        request = {"submission_id": job, "entrypoint": command, "runtime_env": runtime, "metadata": metadata}
         self._request("POST", "jobs/", json=request)
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return list(self._request("GET", "jobs/") or ())
 
     def details(self, job: str) -> dict[str, Any]:
         if not (details := self._request("GET", f"jobs/{quote(job)}")):
-            raise UsageError(f"{self.url} knows no job {job}; `ray job list --address {self.url}` shows its jobs")
+            raise UsageError(f"{self.url} knows no job {job}; hybrid submit --list shows yours")
         return dict(details)
 
     def stop(self, job: str) -> None:

@@ -174,3 +174,32 @@ def test_a_run_asks_the_autoscaler_for_its_gpus_and_waits_for_them():
         assert driver.wait() == 0
         user.assert_placed("out", {"accelerate": 1}, ["look"])
         assert '"GPU"' not in user.run(cluster.address, program=[sys.executable, "-c", script])[0]
+
+
+NOTEBOOK = """
+import nbclient, nbformat, sys
+
+cells = [
+    "import early\\nfrom hybrid.pipelines import Pipeline",
+    "def shout(word):\\n    import late\\n    return early.loud(word) + late.MARK",
+    f"print(*Pipeline('p').map(shout).run(['hi'], address={sys.argv[1]!r}, quiet=True).results)",
+]
+notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+nbclient.NotebookClient(notebook).execute()
+print(*(output.text for output in notebook.cells[-1].outputs if output.get("name") == "stdout"), end="")
+"""
+SCRIPT = """
+import sys, early
+from hybrid.pipelines import Pipeline
+
+print(*Pipeline("p").map(early.loud).run(["hi!"], address=sys.argv[1]).results)
+"""
+
+
+def test_the_modules_beside_a_notebook_or_a_script_travel_and_no_others(user, cluster):
+    files = {"early": "def loud(word):\n    return word.upper()", "late": "MARK = '!'", "diary": "", "script": SCRIPT}
+    for name, text in files.items():
+        user.write(f"{name}.py", text)
+    assert user.run("-c", NOTEBOOK, cluster.address, program=[sys.executable])[0] == "HI!\n"
+    output, errors = user.run("script.py", cluster.address, program=[sys.executable])
+    assert (output, "sending to the cluster: early.py\n" in errors) == ("HI!\n", True)

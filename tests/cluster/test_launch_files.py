@@ -1,4 +1,4 @@
-"""The files that start a cluster, checked as far as that can be done with no cloud, Kubernetes or Slurm."""
+"""The files that start a cluster, checked as far as that can be done with no cloud and no Kubernetes."""
 
 import contextlib
 import json
@@ -98,18 +98,32 @@ def test_the_rayjob_suits_rays_autoscaler_and_its_command_parses():
     gpus = derived["available_node_types"]["gpu"]
     config = parse(FoldConfig, shlex.split(job["spec"]["entrypoint"])[3:], prog="")
     assert config.gpus <= gpus["resources"]["GPU"] * gpus["max_workers"]
+    # Its compiled programs outlive the cluster, and a failed query does not start another.
+    assert config.exit_zero
+    assert yaml.safe_load(job["spec"]["runtimeEnvYAML"])["env_vars"]["HYBRID_CACHE"].startswith("/data/")
     assert spec["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
 
 
+def test_the_dockerfile_copies_what_the_package_is_built_from_and_nothing_else_is_sent():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {"hybrid", "pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]}
+    copied = re.findall(r"^COPY (.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    everything, *patterns = (ROOT / ".dockerignore").read_text().split()
+    assert set(" ".join(copied).split()) == {pattern[1:] for pattern in patterns if pattern[0] == "!"} == needed
+    assert everything == "*"
+
+
 @pytest.mark.long
-def test_the_slurm_script_saves_at_its_signal_and_the_same_command_resumes(tmp_path):
+def test_the_slurm_script_saves_and_requeues_at_its_signal_and_then_resumes(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*NO_NETWORK, "true"], capture_output=True).returncode:
         pytest.skip("this system gives no network namespace")
-    (tmp_path / "srun").write_text(SRUN)
-    (tmp_path / "srun").chmod(0o755)
+    for name, script in (("srun", SRUN), ("scontrol", '#!/bin/sh\necho "$@" >> scontrol.log\n')):
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
     (tmp_path / "my counter.py").write_text(COUNTER)
     environment = offline_environment(tmp_path / "home")
     environment |= {"SLURMD_NODENAME": "127.0.0.2", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "1"}
+    environment |= {"SLURM_MEM_PER_NODE": "2000"}
     environment |= {
         "PATH": f"{tmp_path}:{environment['PATH']}",
         "SPT_NOENV": "1",
@@ -135,13 +149,16 @@ def test_the_slurm_script_saves_at_its_signal_and_the_same_command_resumes(tmp_p
             wait_until(lambda: (tmp_path / "counting").exists() or job.poll() is not None)
             assert sum(process.name() == "raylet" for process in processes()) == 2
             assert [path.stat().st_mode & 0o777 for path in Path(folder).iterdir()] == [0o700]
-            job.send_signal(signal.SIGTERM)
+            raylets = (" ".join(process.cmdline()) for process in processes() if process.name() == "raylet")
+            assert all(f"--object_store_memory={600 << 20}" in command for command in raylets)
+            job.send_signal(signal.SIGUSR1)
             assert job.wait() == 130
             assert json.loads(Path(tmp_path, "out/summary.json").read_text())["status"] == "interrupted"
             wait_until(lambda: not processes())
             job = sbatch(4712)
             assert (job.communicate()[0], job.returncode) == ("7\n", 0)
             assert not list(Path(folder).iterdir())
+            assert (tmp_path / "scontrol.log").read_text() == "requeue 4711\n"
         finally:
             for process in processes():
                 process.kill()

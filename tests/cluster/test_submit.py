@@ -14,6 +14,7 @@ import dratify
 import psutil
 import pytest
 
+from hybrid.cli.main import main
 from hybrid.submit.package import MOST_BYTES
 from tests.cluster.nodes import can_hide_files, free_port
 from tests.cluster.users import User, three_nodes, wait_until
@@ -282,3 +283,34 @@ def test_a_log_is_picked_up_where_a_broken_connection_left_it(user, cluster):
         output, errors = client.communicate()
     assert (client.returncode, output, errors.count("the head node keeps")) == (130, "", 1)
     assert user.summary("out")["status"] == "interrupted"
+
+
+def test_a_job_has_a_name_and_variables_and_is_listed_with_its_command(user, cluster):
+    code = "import os\nfrom hybrid.pipelines import Pipeline\n\ndef build():\n"
+    user.write("echo.py", code + "    return Pipeline('echo').map(lambda name: os.environ[name]), ['GREETING']\n")
+    address, greeting = ["submit", "--address", cluster.url], ODD.replace("$HOME", "= 5$")
+    output, _ = user.run(
+        *address, "--name", "my.echo", "--env", f"GREETING={greeting}", "--", "run", "echo.py:build", "--out", ODD
+    )
+    assert json.loads(output) == greeting
+    name, state, _, _, title = user.run(*address, "--list")[0].splitlines()[-1].split(maxsplit=4)
+    assert (name[:8], state, title[:30]) == ("my.echo-", "succeeded", "hybrid run echo.py:build --out")
+    assert json.loads(user.run(*address, "--attach", name)[0]) == greeting
+    assert user.run(*address, "--list", env={"LOGNAME": "somebody-else"})[0] == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--env", "HF_TOKEN=hunter2"], "--env HF_TOKEN is a secret"),
+        (["--env", "AWS_SECRET_ACCESS_KEY=hunter2"], "is a secret"),
+        (["--pip", "https://me:hunter2@127.0.0.1/a.whl"], "has a password"),
+        (["--env", "PRICE=$five"], "Ray would replace what follows the $"),
+        (["--env", "hunter2"], "--env takes NAME=VALUE"),
+        (["--name", "../up"], "--name '../up'"),
+    ],
+)
+def test_a_bad_name_or_a_secret_is_refused_before_anything_is_sent(flags, message, capsys):
+    assert main(["submit", *flags, "--", "run", "sat", "f.cnf"]) == 2
+    errors = capsys.readouterr().err
+    assert message in errors and "hunter2" not in errors

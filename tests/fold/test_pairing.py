@@ -64,6 +64,14 @@ def searches(folder):
     return json.loads((folder / "summary.json").read_text())["stages"]["search"]["items"]
 
 
+@pytest.mark.parametrize(("records", "code"), [(f">good\n{BAIT}\n>bad\nA7\n", 0), (">bad\nA7\n", 1)])
+def test_exit_zero_excuses_a_failed_query_unless_all_have_failed(records, code, screen, tmp_path):
+    (tmp_path / "q.fasta").write_text(records)
+    flags = [f"--{name.replace('_', '-')}={path}" for name, path in screen.items()]
+    command = ["run", "fold", str(tmp_path / "q.fasta"), "--search-only", "--executor", "inline", *flags]
+    assert (main(command), main([*command, "--exit-zero"])) == (1, code)
+
+
 def test_a_screen_searches_each_chain_once_and_pairs_by_species(screen, tmp_path, capsys):
     flags = [f"--{name.replace('_', '-')}={path}" for name, path in screen.items()]
     pairs = ["--pairs", str(tmp_path / "baits.fasta"), str(tmp_path / "prey.csv")]

@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 from hybrid import HybridError, UsageError
-from hybrid.cluster import machine
 from hybrid.cluster.requirements import Requirement
 from hybrid.pipelines import Pipeline
 from tests.cluster.nodes import can_hide_files
@@ -57,18 +56,6 @@ def test_another_version_of_a_needed_file_is_refused(tmp_path):
     assert need.problem() is None
     path.write_text("older")
     assert "of 5 bytes and not 3" in need.problem()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how much memory is left")
-@pytest.mark.parametrize(("used", "cached", "is_short"), [(50, 0, False), (95, 0, True), (95, 30, False)])
-def test_memory_is_short_near_a_containers_limit_unless_it_holds_cached_files(
-    used, cached, is_short, tmp_path, monkeypatch
-):
-    files = {"max": 100 << 20, "current": used << 20, "stat": f"inactive_file {cached << 20}\nactive_file 0"}
-    for name, content in files.items():
-        (tmp_path / f"memory.{name}").write_text(f"{content}\n")
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    assert machine.is_short_of_memory() == is_short
 
 
 OWN = """

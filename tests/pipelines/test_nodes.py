@@ -169,3 +169,93 @@ def test_a_node_on_which_a_stage_always_fails_is_left_out(nodes):
         [sys.executable, "-c", job, nodes.address, "1"], env=nodes.environment, capture_output=True, text=True
     )
     assert (done.stdout, f"{bad[:8]}) is left out" in done.stderr, "failed:" in done.stderr) == ("50\n", True, False)
+
+
+LATECOMER = """
+import sys, time, ray
+from hybrid.pipelines import Pipeline
+
+ray.init(sys.argv[1], logging_level="ERROR")
+other_job = "import ray, sys; ray.init(sys.argv[1]); ray.get(ray.remote(num_cpus=2)(lambda: 0).remote())"
+
+def numbers():
+    import subprocess
+    number = 0
+    while ray.available_resources().get("CPU", 0) >= 2:
+        yield (number := number + 1)
+    other = subprocess.Popen([sys.executable, "-c", other_job, sys.argv[1]], stdout=subprocess.DEVNULL)
+    while other.poll() is None:
+        yield (number := number + 1)
+    print(other.returncode)
+
+Pipeline("p", window=16).map(lambda x: time.sleep(0.1), "nap", replicas="auto", batch=1).run(numbers(), quiet=True)
+"""
+
+
+def test_an_elastic_stage_gives_cores_back_to_a_job_that_waits(nodes):
+    nodes.add(cpus=4)
+    command = [sys.executable, "-c", LATECOMER, nodes.address]
+    assert subprocess.check_output(command, env=nodes.environment, text=True, timeout=200) == "0\n"
+
+
+NOTICE = """
+import os, sys, time, ray
+from hybrid.pipelines import Interrupted, Pipeline, Stop
+
+ray.init(sys.argv[1], logging_level="ERROR")
+
+class Count:
+    total = 0
+
+    def __call__(self, batch=None):
+        time.sleep(0.05)
+        self.total += 1
+        result = self.total, ray.get_runtime_context().get_node_id()
+        return [result] if batch else Stop(result) if self.total == 100 else result
+
+    def save(self):
+        return bytes([self.total])
+
+    def restore(self, state):
+        self.total = state[0]
+
+def give_notice(node):
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as preemption
+    assert ray._private.worker.global_worker.gcs_client.drain_node(node, preemption, "spot", 0)[0]
+
+def hear(figures):
+    if figures["total"] == 10:
+        give_notice(figures["node"] if sys.argv[2] != "driver" else ray.get_runtime_context().get_node_id())
+
+class Telling(Count):
+    def setup(self, context):
+        self.context = context
+
+    def __call__(self, batch=None):
+        self.context.record(total=self.total, node=ray.get_runtime_context().get_node_id())
+        return super().__call__(batch)
+
+pipeline = Pipeline("p")
+if sys.argv[2] == "source":
+    pipeline.source(Telling(), save_every=1000)
+else:
+    pipeline.stage(Telling(), batch=1, save_every=1000)
+try:
+    run = pipeline.run([] if sys.argv[2] == "source" else range(100), on_record=hear, out=sys.argv[3], quiet=True)
+except Interrupted as stopped:
+    saved = (stopped.run.folder / "state/telling.bin").read_bytes()[0]
+    print(stopped.run.status, saved == len(stopped.run.results) > 10)
+else:
+    totals, places = zip(*run.results)
+    print(totals == tuple(range(1, 101)), len(set(places)), run.summary["stages"]["telling"]["deaths"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("who", "said"), [("source", "True 2 0"), ("stage", "True 2 0"), ("driver", "interrupted True")]
+)
+def test_a_node_that_is_given_notice_is_left_with_the_state_saved_and_no_work_repeated(nodes, who, said, tmp_path):
+    nodes.add(cpus=1), nodes.add(cpus=1)
+    command = [sys.executable, "-c", NOTICE, nodes.address, who, tmp_path / "out"]
+    done = subprocess.run(command, env=nodes.environment, capture_output=True, text=True, timeout=200)
+    assert (done.stdout.strip(), "has been given notice" in done.stderr) == (said, True), done.stderr

@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from hybrid.cluster.machine import is_short_of_memory, local_machine
+from hybrid.cluster.limits import is_short_of_memory
+from hybrid.cluster.machine import local_machine
 from hybrid.cluster.session import Session
 from hybrid.console import visible
 from hybrid.errors import HybridError, UsageError

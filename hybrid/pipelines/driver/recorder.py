@@ -45,6 +45,7 @@ class Recorder:
         quiet: bool,
         secrets: Sequence[str],
         resume: Resume | None,
+        history: History,
     ) -> None:
         self.secrets, self._resume = secrets, resume
         self.has_read_all = False
@@ -59,7 +60,7 @@ class Recorder:
         self._thinning = Thinning()
         self._outcomes: list[Outcome] = []
         self._counts: Counter[str] = Counter(done=0, failed=0, dropped=0, timeout=0, resumed=0)
-        self._description, self._history = description, History()
+        self._description, self._history = description, history
         self._progress: Progress | None = None
         self._is_hurried = False
         self._warned: set[str] = set()

@@ -24,6 +24,7 @@ from hybrid.runs import journal
 from hybrid.runs.config import RunConfig, run_config
 from hybrid.runs.folder import RunFolder, default_folder, saved_state
 from hybrid.runs.metrics.history import Description, History
+from hybrid.runs.metrics.prometheus import serving
 from hybrid.runs.secrets import secret_values
 
 _LEAST_CHECKPOINT_SECONDS = 0.25
@@ -54,7 +55,9 @@ def start(request: Request, outlet: Outlet | None = None) -> Run:
         if folder is None and (common.out or graph.sink):
             path = common.out or default_folder(graph.name, create=not common.dry_run)
             folder = stack.enter_context(RunFolder.open(path, graph.name, dry_run=common.dry_run))
-        resume = None
+        resume, history = None, History()
+        if common.metrics_port and not common.dry_run:
+            stack.enter_context(serving(graph.name, history, common.metrics_host or "127.0.0.1", common.metrics_port))
         if folder:
             if not common.dry_run:
                 journal.roll_forward(folder.path)
@@ -67,13 +70,18 @@ def start(request: Request, outlet: Outlet | None = None) -> Run:
                 outcomes=outcomes,
                 summary={},
                 folder=folder.path if folder else None,
-                history=History(),
+                history=history,
             )
-        return _run(replace(request, graph=graph, folder=folder), common, resume, outlet, stack)
+        return _run(replace(request, graph=graph, folder=folder), common, resume, outlet, history, stack)
 
 
 def _run(
-    request: Request, common: RunConfig, resume: Resume | None, outlet: Outlet | None, stack: contextlib.ExitStack
+    request: Request,
+    common: RunConfig,
+    resume: Resume | None,
+    outlet: Outlet | None,
+    history: History,
+    stack: contextlib.ExitStack,
 ) -> Run:
     graph, folder, shards, cache = request.graph, request.folder, None, None
     states: dict[str, bytes] = {}
@@ -90,7 +98,9 @@ def _run(
             cache = stack.enter_context(contextlib.closing(Cache(folder.path, versions, common.force)))
             # A part comes again when another join wants it, or when its join is lost with a node.
             graph = graph.with_cache_readers(cache.readers(set(filter(graph.carries_parts, versions))))
-    recorder = Recorder(graph, request.description, folder, common.quiet, secret_values(request.config), resume)
+    recorder = Recorder(
+        graph, request.description, folder, common.quiet, secret_values(request.config), resume, history
+    )
     recorder.on_record = request.on_record
     stack.callback(recorder.close)
     if not folder and any(spec.cache is True for spec in graph.stages):

@@ -98,6 +98,10 @@ class RayExecutor:
     def booting(self) -> bool:
         return self._booting and not (self._ray or self._failure)
 
+    @property
+    def is_connected(self) -> bool:
+        return self._ray is not None
+
     def launch(self, replica: ReplicaId, worker_spec: WorkerSpec, state: bytes | None) -> None:
         self._waiting[replica] = functools.partial(self._create, replica, worker_spec, state)
         if self._ray:
@@ -154,6 +158,8 @@ class RayExecutor:
 
         self._ray = ray
         self._class: Any = ray.remote(Replica)
+        # Ray ends a node that is given notice as soon as it is idle. A driver does not count as work, but an object does.
+        self._anchor = ray.put(b"")
         self.when_connected()
         self._create_waiting(*self._waiting)
 
@@ -196,6 +202,9 @@ class RayExecutor:
         # Ray's count lags, so what a run has just given back may look like another's for a moment.
         self._held, held = round(taken - ours), min(self._held, round(taken - ours))
         return max(0, int(held))
+
+    def unplaced_cpus(self) -> float:
+        return sum(self._placer[replica].cpu for replica, actor in self._actors.items() if not actor.placed.done())
 
     def resize(self, machine: Machine, allocation: Allocation) -> None:
         self._placer.resize(machine, allocation)

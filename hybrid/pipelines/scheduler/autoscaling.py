@@ -189,7 +189,8 @@ class Autoscaler:
             self._decisions.append(request)
 
     def _retire(self) -> None:
-        """End replicas that are not needed, and give their memory back."""
+        """End replicas that are not needed, and give their memory and their cores back."""
+        is_pressed = self._router.is_short_of_memory or self._router.free_cores < self._router.allocation.cores
         for stage in self._stages:
             linger = max(_LEAST_LINGER, _LINGER_PER_STARTUP * stage.costs.startup_seconds)
             # A replica that is starting may be waiting for a node that is gone, so it goes before any that works.
@@ -198,7 +199,7 @@ class Autoscaler:
             spare = (replica for replica in stage.replicas.idle.values() if not (replica.streams or stage.spec.closes))
             for replica in [*waiting, *spare]:
                 is_idle = replica.id.number in stage.replicas.idle
-                is_stale = is_idle and (self._router.is_short_of_memory or self._router.now - replica.since >= linger)
+                is_stale = is_idle and (is_pressed or self._router.now - replica.since >= linger)
                 if len(stage.replicas.all) <= (
                     max(stage.scaling.target, stage.resources.least) if is_stale else stage.resources.most
                 ):

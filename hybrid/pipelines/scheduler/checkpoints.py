@@ -56,6 +56,9 @@ class Checkpointer:
         self._unfinished = {origin for origin in self._unfinished if not origin.closed}
         return self._unfinished
 
+    def hurry(self) -> None:
+        self._due = min(self._due, self._router.now)
+
     def stop(self, ending: Ending) -> None:
         """End the run, after one more checkpoint if that can be had soon."""
         if self._touched and not self._router.end:

@@ -42,10 +42,15 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         self._drop_closed_streams()
-        if self._grant():
+        if self._grant() and not self._is_crowded():
             for stage in self._stages:
-                if stage.replicas.can_prefetch:
+                # A replica that always had a next call could never leave a node that is draining.
+                if stage.replicas.can_prefetch and not any(map(stage.replicas.on_node.get, self._router.draining)):
                     self._prefetch(stage)
+
+    def _is_crowded(self) -> bool:
+        """Whether cores are to be given back, which replicas that always had a next call never would."""
+        return self._router.free_cores < min(self._router.allocation.cores, self._held(True))
 
     def _drop_closed_streams(self) -> None:
         for stage in self._stages:

@@ -155,6 +155,13 @@ class NodeLost:
 
 
 @dataclass(slots=True)
+class Draining:
+    """The node will go soon."""
+
+    node: str
+
+
+@dataclass(slots=True)
 class Crowded:
     """Other jobs hold all but this many of the cluster's cores."""
 
@@ -183,7 +190,7 @@ class Interrupt:
 
 
 WorkerEvent = Ready | SetupFailed | Returned | Died | Lost
-Event = Admitted | InputEnded | WorkerEvent | Resized | NodeLost | Crowded | Hold | ShortOfMemory | Interrupt
+Event = Admitted | InputEnded | WorkerEvent | Resized | NodeLost | Draining | Crowded | Hold | ShortOfMemory | Interrupt
 
 
 @dataclass(slots=True)

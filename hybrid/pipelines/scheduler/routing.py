@@ -85,6 +85,7 @@ class Router:
         self.end: Finish | None = None
         self.short_of_memory_until = -math.inf
         self.free_cores = math.inf
+        self.draining: list[str] = []
         self.bad_rows = 0
         self._decisions = decisions
         self._scope_numbers = itertools.count(1)

@@ -10,6 +10,7 @@ from hybrid.pipelines.scheduler.autoscaling import Autoscaler
 from hybrid.pipelines.scheduler.batching import ready_at
 from hybrid.pipelines.scheduler.checkpoints import Checkpointer
 from hybrid.pipelines.scheduler.dispatch import Dispatcher
+from hybrid.pipelines.scheduler.draining import drain
 from hybrid.pipelines.scheduler.faults import FaultHandler
 from hybrid.pipelines.scheduler.invariants import violations
 from hybrid.pipelines.scheduler.messages import (
@@ -18,6 +19,7 @@ from hybrid.pipelines.scheduler.messages import (
     Crowded,
     Decision,
     Died,
+    Draining,
     Event,
     Finish,
     Hold,
@@ -106,6 +108,8 @@ class Scheduler:
                     stage.resize(allocation)
             case NodeLost(node):
                 self._faults.node_lost(node)
+            case Draining(node):
+                self.router.draining.append(node)
             case Crowded(cores):
                 self.router.free_cores = cores
             case Hold(awaited):
@@ -146,9 +150,16 @@ class Scheduler:
         router.time_out_scopes()
         if not router.end:
             self._faults.end_unwanted_calls()
+        self._drain()
         self._checkpointer.step()
+        # A checkpoint that has just ended lets its replicas go, before they are called again.
+        self._drain()
         if router.is_drained and not self._checkpointer.is_pending:
             router.finish("finished")
+
+    def _drain(self) -> None:
+        if self.router.draining and not self.router.end:
+            drain(self.router, self._checkpointer, self._faults)
 
     def wake_at(self) -> float:
         router = self.router

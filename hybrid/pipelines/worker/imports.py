@@ -1,13 +1,14 @@
 """What has to travel with a user's file: the modules beside it that it imports, and the models that they name."""
 
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hybrid.errors import UsageError
 from hybrid.pipelines.carried import Carried
 from hybrid.registry import COMPANIONS, companions
-from hybrid.runs.source import files_of, imports_in, strings_in, syntax_nodes
+from hybrid.runs.source import files_of, imports_by, imports_in, is_users_file, strings_in, syntax_nodes
 
 _MOST_BYTES = 32 << 20
 
@@ -35,6 +36,15 @@ def needed_files(entries: Iterable[Path], folder: Path) -> list[Path]:
     return sorted(found)
 
 
+def imported_by_main(folder: Path) -> Iterator[Path]:
+    """What the functions and classes of a notebook or a script import once they are called."""
+    for value in list(vars(sys.modules["__main__"]).values()):
+        for member in vars(value).values() if isinstance(value, type) else [value]:
+            if isinstance(member, types.FunctionType) and member.__module__ == "__main__":
+                for name in imports_by(member.__code__, ()):
+                    yield from files_of(name, folder).values()
+
+
 def _subfolders(folder: Path) -> list[Path]:
     return [folder, *folder.glob("[!.]*/"), *folder.glob("[!.]*/[!.]*/")]
 
@@ -47,5 +57,9 @@ def _loaded(folder: Path) -> Iterator[Path]:
     """By their names, since an environment may lie in the folder too."""
     for name, module in list(sys.modules.items()):
         file = Path(str(getattr(module, "__dict__", {}).get("__file__")))
-        if file.is_relative_to(folder) and file in (files := files_of(name, folder).values()):
+        if (
+            file.is_relative_to(folder)
+            and is_users_file(str(file))
+            and file in (files := files_of(name, folder).values())
+        ):
             yield from files

@@ -15,7 +15,7 @@ from typing import Any
 
 from hybrid.accelerators.environment import cap_gpu_memory
 from hybrid.cluster.gpu_monitor import Sample, Sampler
-from hybrid.cluster.machine import is_short_of_memory
+from hybrid.cluster.limits import is_short_of_memory
 from hybrid.cluster.requirements import first_problem
 from hybrid.errors import UsageError
 from hybrid.pipelines.graph import CALLS_AT_ONCE

@@ -13,7 +13,7 @@ import cloudpickle
 
 from hybrid.errors import UsageError
 from hybrid.pipelines.carried import on_this_node
-from hybrid.runs.source import files_of, find_module
+from hybrid.runs.source import files_of, find_module, is_users_file
 
 _files: dict[Path, Path] = {}
 """Each file that has been loaded, with the folder that its imports start from."""
@@ -103,12 +103,12 @@ class ImportContext:
     folder: str
     path: list[str]
     sources: dict[str, dict[str, bytes]]
-    """For each folder that `load` has used, its modules by relative path."""
+    """For each folder that `load` has used, and that of a notebook or a script: its modules by relative path."""
 
     @classmethod
     def here(cls, with_sources: bool) -> "ImportContext":
         """Sources are needed only by workers that may be on another machine."""
-        sources = {str(folder): _sources(folder) for folder in set(_files.values()) if with_sources and folder.is_dir()}
+        sources = {str(folder): files for folder in _folders() if with_sources and (files := _sources(folder))}
         return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
 
     def enter(self) -> None:
@@ -120,8 +120,21 @@ class ImportContext:
         sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
 
 
-def _sources(folder: Path) -> dict[str, bytes]:
-    from hybrid.pipelines.worker.imports import needed_files
+def _main_folder() -> Path | None:
+    """Where a notebook or a script finds the modules beside it."""
+    if not (file := getattr(sys.modules["__main__"], "__file__", None)):
+        return Path.cwd()
+    return Path(file).resolve().parent if is_users_file(file) else None
 
-    files = needed_files((file for file in _files if _files[file] == folder and file.is_file()), folder)
+
+def _folders() -> set[Path]:
+    return {folder for folder in (*_files.values(), _main_folder()) if folder and folder.is_dir()}
+
+
+def _sources(folder: Path) -> dict[str, bytes]:
+    from hybrid.pipelines.worker.imports import imported_by_main, needed_files
+
+    entries = [file for file in _files if _files[file] == folder and file.is_file()]
+    entries += imported_by_main(folder) if folder == _main_folder() else ()
+    files = (file for file in needed_files(entries, folder) if is_users_file(str(file)))
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}

@@ -190,6 +190,11 @@ class History:
         else:
             self._milestone(now, kind, event)
 
+    def add_stored(self, event: Event) -> None:
+        """One that is damaged is left out."""
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            self.add(event)
+
     def _call(self, now: float, event: Event) -> None:
         place, seconds = (event["stage"], event["replica"]), event["seconds"]
         track = self.tracks[place]
@@ -323,8 +328,7 @@ def read_history(path: Path, entry: PastRun, deadline: float = math.inf) -> Hist
     for count, event in enumerate(read_events(path, entry)):
         if count % 4096 == 4095 and time.monotonic() > deadline:
             raise TimeoutError
-        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
-            history.add(event)
+        history.add_stored(event)
     history.close()
     return history
 

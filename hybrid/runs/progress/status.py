@@ -54,12 +54,17 @@ class Gauge:
         self._counts: deque[tuple[float, Mapping[str, Mapping[str, Any]]]] = deque()
         self._estimate: tuple[object, float] = None, 0.0
 
-    def read(self, now: float) -> Status:
+    def count(self) -> None:
+        """Take the history's present counts, from which the recent rates follow."""
         history = self._history
         if not self._counts or self._counts[-1][0] < history.counted_at:
             self._counts.append((history.counted_at, history.stages))
         while len(self._counts) > 2 and self._counts[1][0] < history.counted_at - _RECENT_SECONDS:
             self._counts.popleft()
+
+    def read(self, now: float) -> Status:
+        self.count()
+        history = self._history
         goal, latest = history.description.goal, dict(history.latest)
         figures = [f"{name.replace('_', ' ')} {number(value)}" for name, value in latest.items() if name not in goal]
         stages = [self._stage(now, name) for name in history.specs]

@@ -114,12 +114,12 @@ def _is_in_foreground(terminal: TextIO) -> bool:
         return True
 
 
-def render(status: Status, width: int, encoding: str = "utf-8") -> list[str]:
+def render(status: Status, width: int, encoding: str = "utf-8", colour: bool = True) -> list[str]:
     """The lines of one frame, none wider than `width`. All text goes in as `Text`, so none is read as markup."""
     from rich.console import Console
 
     file = io.TextIOWrapper(io.BytesIO(), encoding, errors="replace")
-    console = Console(file=file, width=width, height=1000, force_terminal=True, force_jupyter=False, highlight=False)
+    console = Console(file=file, width=width, height=1000, force_terminal=colour, force_jupyter=False, highlight=False)
     marks = ("#", "-") if console.options.ascii_only else ("━", "─")
     parts: list[RenderableType] = [_headline(status, width, marks), _stages(status.stages, width, marks)]
     if status.figures:

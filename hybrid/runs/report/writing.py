@@ -3,20 +3,17 @@
 import contextlib
 import dataclasses
 import math
-import socket
 import time
 from pathlib import Path
-from typing import Any
 
 from hybrid.files import write_atomically
 from hybrid.runs.folder import pipeline_of
 from hybrid.runs.metrics.history import History, PastRun, find_runs, read_history
+from hybrid.runs.metrics.liveness import state_of
 from hybrid.runs.report.page import Section, Subject, page
 
 # Searching a longer log for earlier runs would keep somebody waiting who has pressed Ctrl-C.
 _QUICK_LOG_BYTES = 100_000_000
-# A live run logs every second, unless an inline stage or the reading of an input holds it up.
-_SILENCE_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,23 +37,9 @@ class Report:
             with contextlib.suppress(TimeoutError):
                 earlier = (read_history(log, run, deadline) for run in reversed(runs[:-1]))
                 drawn = next((history for history in earlier if history.tracks), latest)
-        status = latest.status or ("running" if _is_live(latest.start, log) else "killed")
-        return cls(pipeline, status, Subject(folder, drawn, deadline), runs)
+        return cls(pipeline, state_of(latest, log), Subject(folder, drawn, deadline), runs)
 
     def write(self, section: Section | None, path: Path | None = None) -> Path:
         path = path or self.subject.folder / "report.html"
         write_atomically(path, page(self.pipeline, self.status, self.subject, section, self.runs))
         return path
-
-
-def _is_live(start: Any, log: Path) -> bool:
-    """It does not test the folder's lock, since holding that would block a run that starts at the same moment."""
-    if start.get("host") != socket.gethostname():
-        return log.exists() and time.time() - log.stat().st_mtime < _SILENCE_SECONDS
-    import psutil
-
-    try:
-        process = psutil.Process(start["pid"])
-        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= start["time"] + 2
-    except psutil.Error:
-        return False

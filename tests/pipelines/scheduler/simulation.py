@@ -34,6 +34,7 @@ class Simulation:
         self.store = options.pop("store", 0)
         self.plan = allocate(self.graph, self.machine(cpus, gpus), serial)
         self.node_losses = options.pop("node_losses", 0)
+        self.drains = options.pop("drains", 0)
         self.homes, self.lost, self.wants = {}, {}, []
         self.random = random.Random(seed)
         self.seconds = seconds or (lambda call: 0.01 * max(1, len(call.inputs or ())))
@@ -81,6 +82,14 @@ class Simulation:
         if self.random.random() < 0.5:
             self.at(self.random.random(), lambda: self.scheduler.handle(self.now, m.NodeLost(node)))
 
+    def drain_node(self):
+        """An empty node takes its place at once, and its workers live on."""
+        node = self.random.choice(self.nodes)
+        for replica in self.running:
+            self.node_of(replica)
+        self.nodes[self.nodes.index(node)] = f"{node}'"
+        self.scheduler.handle(self.now, m.Draining(node))
+
     def hold(self):
         """As the reader of an ordered stream does: it waits for the first unfinished input, or for none."""
         first = min(self.scheduler.router.inputs, default=None)
@@ -104,6 +113,8 @@ class Simulation:
             self.at(self.random.expovariate(3), self.kill_somebody)
         for _ in range(self.node_losses):
             self.at(self.random.expovariate(1), self.lose_node)
+        for _ in range(self.drains):
+            self.at(self.random.expovariate(1), self.drain_node)
         for _ in range(self.holds):
             self.at(self.random.expovariate(1), self.hold)
         for _ in range(200_000):

@@ -168,6 +168,17 @@ def test_whatever_lost_nodes_take_is_made_again_and_delivered_once(pipeline, mac
 
 @pytest.mark.long
 @seeded
+@given(graphs(trouble=[0]), machines(deaths=0), st.integers(1, 3))
+def test_leaving_nodes_that_drain_repeats_no_item(pipeline, machine, nodes):
+    simulation = Simulation(pipeline, range(20), nodes=nodes, drains=3, **machine).run()
+    for fate in fates(simulation):
+        assert (fate.status, fate.values) == ("done", expected(simulation.graph, INPUT, fate.index))
+    assert not any(stage["retried"] or stage["deaths"] for stage in simulation.scheduler.summary().values())
+    assert_books_are_closed(simulation)
+
+
+@pytest.mark.long
+@seeded
 @given(st.data(), machines(), st.integers(2, 4), stage_options())
 def test_a_gang_never_waits_for_items_that_cannot_come(data, machine, members, options):
     pipeline = data.draw(graphs(trouble=[0]))
@@ -340,7 +351,9 @@ def test_each_saved_state_holds_each_item_of_the_inputs_that_are_done_once_and_n
         pipeline.stage(tally, name, retries=99, **options)
     if data.draw(st.booleans()):
         pipeline.stage(Step("last", "map", 0), "last", retries=99, **data.draw(stage_options()))
-    simulation = Simulation(pipeline, range(12), interrupt_at=moment, nodes=losses, node_losses=losses, **machine).run()
+    simulation = Simulation(
+        pipeline, range(12), interrupt_at=moment, nodes=losses, node_losses=losses, drains=losses, **machine
+    ).run()
     done = [fate.index for fate in fates(simulation) if fate.status == "done"]
     assert moment or len(done) == 12
     for name in names:
