@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ from tests.cluster.users import ROOT, wait_until
 
 CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
@@ -37,6 +36,9 @@ PartitionName=all Nodes=localhost Default=YES State=UP
 # With processes of its own too, all of which end with the first.
 DAEMONS = """
 ip link set lo up
+# Slurm resolves no name on a machine whose only address is 127.0.0.1.
+ip address add 127.0.0.2/8 dev lo
+hostname localhost
 munged --foreground --force --key-file=munge.key --socket=munge.socket --pid-file=munge.pid --seed-file=munge.seed &
 until test -S munge.socket; do sleep 0.1; done
 slurmctld -D &
@@ -80,7 +82,7 @@ def build():
 def test_a_job_keeps_to_its_share_and_at_its_time_limit_is_requeued_and_resumes(request):
     folder = Path(tempfile.mkdtemp(prefix="hy-", dir="/tmp"))
     request.addfinalizer(lambda: shutil.rmtree(folder, ignore_errors=True))
-    (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "counter.py").write_text(COUNTER)
     options = {"cwd": folder, "text": True}
@@ -89,12 +91,12 @@ def test_a_job_keeps_to_its_share_and_at_its_time_limit_is_requeued_and_resumes(
         "RAY_TMPDIR": str(folder),
     }
     with (folder / "daemons.log").open("w") as log:
-        apart = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+        apart = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
         daemons = subprocess.Popen([*apart, "sh", "-c", DAEMONS], stdout=log, stderr=log, **options)
     request.addfinalizer(lambda: (daemons.kill(), daemons.wait()))
 
     def slurm(*command):
-        inside = ["nsenter", f"--net=/proc/{daemons.pid}/ns/net"]
+        inside = ["nsenter", f"--net=/proc/{daemons.pid}/ns/net", f"--uts=/proc/{daemons.pid}/ns/uts"]
         return subprocess.run([*inside, *command], capture_output=True, **options).stdout.strip()
 
     def state():

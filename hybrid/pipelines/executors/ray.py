@@ -158,7 +158,7 @@ class RayExecutor:
 
         self._ray = ray
         self._class: Any = ray.remote(Replica)
-        # Ray ends a node that is given notice as soon as it is idle. A driver does not count as work, but an object does.
+        # Ray ends a node that has been given notice once it is idle. An object counts as work, and a driver does not.
         self._anchor = ray.put(b"")
         self.when_connected()
         self._create_waiting(*self._waiting)
