@@ -26,7 +26,7 @@ from hybrid.rl.presets import preset_settings
 from hybrid.rl.tasks.catalogue import find_task
 from hybrid.rl.tasks.environments import Environments
 
-PONG, CORES, ROUNDS = "ALE/Pong-v5", os.cpu_count(), 6
+PONG, CORES, ROUNDS = "ALE/Pong-v5", os.cpu_count(), 4
 OURS = preset_settings(PONG, "ppo", "cpu", kind="pixels")
 NETWORKS = {"cpu preset's": (OURS.channels, OURS.hidden[0]), "Nature's": ((32, 64, 64), 512)}
 # Environments, steps of each, epochs and minibatches. The usual ones are those of RL Baselines3 Zoo and CleanRL.
@@ -67,7 +67,7 @@ def our_rate(channels, width):
 
 def timed(update, steps):
     update()
-    start, rounds = time.perf_counter(), max(2, 4096 // steps)
+    start, rounds = time.perf_counter(), 4096 // steps
     for _ in range(rounds):
         update()
     return rounds * steps / (time.perf_counter() - start)

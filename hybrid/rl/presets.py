@@ -27,7 +27,7 @@ _PPO_KINDS: dict[Kind, dict[str, Any]] = {
         "channels": (16, 32, 32),
         "hidden": (256,),
         "activation": "relu",
-        "epochs": 3,
+        "epochs": 2,
         "minibatches": 16,
         "learning_rate": 3e-4,
         "target_kl": 0.0,
