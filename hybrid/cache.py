@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 
+from hybrid.console import say
 from hybrid.errors import UsageError
 
 KINDS = ("alignments", "carried", "compiles", "databases", "jax", "jobs", "kernels", "numba")
@@ -26,10 +28,16 @@ def private_cache_folder(name: str) -> Path:
 
 
 def code_cache_folder(name: str) -> Path:
-    """One for compiled code, which is run as it is found. Users who share `HYBRID_CACHE` each get their own."""
-    for folder in map(private_cache_folder, (name, f"{name}-{os.getuid()}")):
-        if not os.path.lexists(folder) or folder.lstat().st_uid == folder.stat().st_uid == os.getuid():
-            return folder
-    raise UsageError(
-        f"{folder} is another user's, and the code in it would be run: set HYBRID_CACHE to a folder of yours"
-    )
+    """One for compiled code, which is run as it is found, and so must belong to this user."""
+    if _is_own(usual := private_cache_folder(name)):
+        return usual
+    spare = Path(tempfile.gettempdir(), f"hybrid-{name}-{os.getuid()}")
+    spare.mkdir(0o700, exist_ok=True)
+    if not _is_own(spare):
+        raise UsageError(f"{usual} and {spare} are another user's: set HYBRID_CACHE to a folder of yours")
+    say(f"warning: {usual} is another user's, so compiled code is kept in {spare}; HYBRID_CACHE names another place")
+    return spare
+
+
+def _is_own(folder: Path) -> bool:
+    return not folder.exists() or folder.lstat().st_uid == folder.stat().st_uid == os.getuid()

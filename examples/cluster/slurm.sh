@@ -4,7 +4,8 @@
 #   sbatch examples/cluster/slurm.sh fold queries.fasta --db /data/uniref90.fasta --out runs/a
 #
 # The arguments are those of `hybrid run`. Three minutes before the time limit the run saves its state, and the job goes
-# back into the queue to resume it, up to HYBRID_REQUEUES times (20). To have it save and stop for good:
+# back into the queue to resume it, up to HYBRID_REQUEUES times (20) unless it has a --time-limit of its own. The
+# search of one SAT formula is not saved, so set that to 0 for one. To have the run save and stop for good:
 #
 #   scancel --batch --signal=TERM JOB
 #
@@ -24,6 +25,13 @@ if [[ " $* " != *" --out"[\ =]* ]]; then
     echo "error: give --out, or a job that is requeued would start again in a new folder" >&2
     exit 2
 fi
+
+# A job that has been requeued must not start again, and --time-limit counts from each start.
+requeues=${HYBRID_REQUEUES:-20} restarts=${SLURM_RESTART_COUNT:-0} words=()
+for word; do
+    if [[ $word == --time-limit* ]]; then requeues=0; fi
+    if [ "$word" != --force ] || ((restarts == 0)); then words+=("$word"); fi
+done
 
 # Only the run gets the signal, so Ray is still there while it saves.
 run='' signal=''
@@ -63,7 +71,7 @@ clean_up() {
     trap - EXIT
     kill $(jobs -p) 2> /dev/null || true
     wait
-    on_each_node 'rm -rf "$1"'
+    on_each_node 'timeout 20 rm -rf "$1"' || true
 }
 trap clean_up EXIT
 on_each_node 'mkdir -m 700 "$1" || test -O "$1"'
@@ -99,7 +107,7 @@ fi
 
 code=130
 if [ -z "$signal" ]; then
-    hybrid run "$@" --address "$head:$port" &
+    hybrid run "${words[@]}" --address "$head:$port" &
     run=$!
     # A signal ends a `wait` early, hence the loop.
     while kill -0 "$run" 2> /dev/null; do
@@ -108,7 +116,7 @@ if [ -z "$signal" ]; then
     wait "$run" && code=0 || code=$?
 fi
 # 143 is that of a run that the signal reached as Python was starting.
-if [ "$signal" = USR1 ] && ((code == 130 || code == 143)) && ((${SLURM_RESTART_COUNT:-0} < ${HYBRID_REQUEUES:-20})); then
+if [ "$signal" = USR1 ] && ((code == 130 || code == 143)) && ((restarts < requeues)); then
     clean_up
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid import registry
+from hybrid.accelerators.environment import worker_environment
 from hybrid.cli.flags import given, parse
 from hybrid.cli.run import find_command
 from hybrid.console import say, visible
@@ -120,8 +121,8 @@ def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise UsageError("--env takes NAME=VALUE")
-    if name == "HYBRID_PACKAGE":
-        raise UsageError(f"--env {name}: the job needs this variable for itself")
+    if name == "HYBRID_PACKAGE" or name in worker_environment(threads=1, gpus=1):
+        raise UsageError(f"--env {name}: hybrid sets this variable itself")
     if re.search(r"\$[\w{]", value):
         raise UsageError(f"--env {name}: Ray would replace what follows the $ in its value; give it in another way")
     if looks_secret(name, value):

@@ -184,13 +184,17 @@ def waiting_work() -> list[tuple[dict[str, float], int]]:
         return []
     client = worker.global_worker.gcs_client  # type: ignore[attr-defined]
     waiting = get_cluster_resource_state(client).pending_resource_requests
-    return [(dict(kind.request.resources_bundle), kind.count) for kind in waiting]
+    return [(dict(kind.request.resources_bundle), kind.count) for kind in waiting if not kind.request.label_selectors]
 
 
 def live_jobs() -> int:
-    from ray._private import state
+    """Ray's own agents are drivers too, and do not count."""
+    from ray._private import worker
 
-    return sum(not job["IsDead"] for job in state.jobs())  # type: ignore[no-untyped-call]
+    jobs = worker.global_worker.gcs_client.get_all_job_info(  # type: ignore[attr-defined]
+        skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+    )
+    return sum(not (job.is_dead or job.config.ray_namespace.startswith("_ray_internal_")) for job in jobs.values())
 
 
 def token_header() -> dict[str, str]:

@@ -41,13 +41,13 @@ def film(source: TaskSource, policy: ExportedPolicy, seed: int, path: Path) -> N
     if isinstance(task, MujocoTask):
         poses = [(task.sim.qpos[0].copy(), task.markers()) for _ in _episode(Environments(task), policy, stride)]
         frames = _render(task.model(), poses)
-    elif isinstance(task, GymnasiumTask):
+    elif isinstance(task, GymnasiumTask) and "rgb_array" in task.envs[0].metadata.get("render_modes", ()):
         frames = _gymnasium_frames(task, policy, stride)
     elif task.images():
         screen = task.film() if hasattr(task, "film") else partial(_first_image, task)
         frames = (screen() for _ in _episode(Environments(task), policy, stride))
     else:
-        raise UsageError(f"--video: {source.name} is not a MujocoTask and has no images, so there is nothing to draw")
+        raise UsageError(f"--video: {source.name} cannot draw itself, is not a MujocoTask and has no images")
     # ffmpeg treats some file names specially, so it writes to a name of ours and the result is copied.
     with tempfile.TemporaryDirectory() as scratch:
         movie = Path(scratch, "episode.mp4")
@@ -78,8 +78,6 @@ def _first_image(task: Task) -> Array:
 def _gymnasium_frames(task: GymnasiumTask, policy: ExportedPolicy, stride: int) -> Iterator[Array]:
     from gymnasium.error import DependencyNotInstalled
 
-    if "rgb_array" not in task.envs[0].metadata.get("render_modes", ()):
-        raise UsageError(f"--video: {task.spec.id} cannot draw itself")
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", _graphics_library())
     try:

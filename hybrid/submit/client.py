@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import getpass
 import hashlib
 import json
 import os
@@ -27,7 +26,7 @@ from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
 from hybrid.submit import outputs, protocol
 from hybrid.submit.jobs_api import JobServer, Unreachable
-from hybrid.submit.package import Submission, pack, zipped
+from hybrid.submit.package import Submission, pack, user_name, zipped
 from hybrid.submit.protocol import FORMAT_VERSION, ORDER, FetchOrder, order_text
 
 _ENTRYPOINT = "exec python -P -m hybrid.submit.head"
@@ -49,7 +48,7 @@ class JobOptions:
 
 def own_jobs(server: JobServer) -> list[dict[str, Any]]:
     """Ray's details of the jobs that a user of this name has submitted, oldest first."""
-    jobs = (job for job in server.jobs() if (job.get("metadata") or {}).get(_OWNER) == getpass.getuser())
+    jobs = (job for job in server.jobs() if (job.get("metadata") or {}).get(_OWNER) == user_name())
     return sorted(jobs, key=lambda job: job["start_time"])
 
 
@@ -74,7 +73,7 @@ class SubmittedJob:
         try:
             # The head ignores its argument, which is for Ray's list of jobs to show.
             command = f"{_ENTRYPOINT} {shlex.quote(shortened(visible(options.title), _LONGEST_TITLE))}"
-            metadata = {"title": options.title, _OWNER: getpass.getuser()}
+            metadata = {"title": options.title, _OWNER: user_name()}
             server.submit(name, command, package.archive, _ENVIRONMENT | dict(options.env), metadata, options.pip)
         except KeyboardInterrupt:
             with contextlib.suppress(HybridError):

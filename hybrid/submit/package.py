@@ -226,13 +226,20 @@ class _Packer:
             raise UsageError(f"--out {_relative(out)}: a job's run folder cannot hold the working folder; name another")
         if out.exists():
             check_run_folder(Path(_relative(out)))
-        owner = f"{getpass.getuser()}@{socket.gethostname()}:{out}"
+        owner = f"{user_name()}@{socket.gethostname()}:{out}"
         kept = re.sub(r"[^\w.-]", "_", out.name)[:60] + "-" + hashlib.sha256(os.fsencode(owner)).hexdigest()[:10]
         return Destination(str(out), kept, PARTIAL_PREFIX + self._order.job, not out.exists(), mark(history(out)))
 
     def _zip(self) -> bytes:
         entries = {ORDER: order_text(self._order).encode(), f"{FILES}{Path.cwd()}/": b"", **self._sent}
         return zipped({name.replace("//", "/"): source for name, source in entries.items()})
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have only a number.
+        return str(os.getuid())
 
 
 def zipped(entries: Mapping[str, Path | bytes]) -> bytes:

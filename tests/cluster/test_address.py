@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from hybrid import UsageError
 from hybrid.cluster.connect import contact
 from hybrid.pipelines import Carried
+from hybrid.pipelines.worker.usercode import ImportContext
 from tests.cluster.nodes import Nodes, can_hide_files, free_port
 from tests.cluster.users import CSPB, GPU_NODE, ROOT, SMALL_RL, TETRAHEDRON, User, three_nodes, wait_until
 
@@ -203,3 +205,15 @@ def test_the_modules_beside_a_notebook_or_a_script_travel_and_no_others(user, cl
     assert user.run("-c", NOTEBOOK, cluster.address, program=[sys.executable])[0] == "HI!\n"
     output, errors = user.run("script.py", cluster.address, program=[sys.executable])
     assert (output, "sending to the cluster: early.py\n" in errors) == ("HI!\n", True)
+
+
+def test_a_package_that_the_nodes_have_installed_keeps_its_data_unless_its_code_differs(tmp_path):
+    code = "import pathlib\nWORD = pathlib.Path(__file__).with_name('word.txt').read_text()\n"
+    (tmp_path / "site/mylib").mkdir(parents=True)
+    (tmp_path / "site/mylib/__init__.py").write_text(code)
+    (tmp_path / "site/mylib/word.txt").write_text("installed")
+    for sent, word in ((code, "installed"), ("WORD = 'edited'", "edited")):
+        context = ImportContext("/nowhere", ["/nowhere"], {"/nowhere": {"mylib/__init__.py": sent.encode()}})
+        worker = f"from {ImportContext.__module__} import *; {context}.enter(); import mylib; print(mylib.WORD)"
+        worker = f"import sys; sys.path.append({str(tmp_path / 'site')!r}); {worker}"
+        assert subprocess.check_output([sys.executable, "-c", worker], text=True) == f"{word}\n"

@@ -104,11 +104,12 @@ def test_writers_with_one_process_number_do_not_mix_their_files(tmp_path):
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
 def test_compiled_code_is_never_taken_from_another_users_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HYBRID_CACHE", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     first = code_cache_folder("jax")
     assert (first, first.stat().st_mode & 0o777) == (tmp_path / "jax", 0o700)
     os.chown(first, 1234, 1234)
     second = code_cache_folder("jax")
-    assert second == tmp_path / "jax-0"
+    assert (second, second.stat().st_mode & 0o777) == (tmp_path / "hybrid-jax-0", 0o700)
     os.chown(second, 1234, 1234)
     with pytest.raises(UsageError, match="another user's"):
         code_cache_folder("jax")

@@ -108,7 +108,7 @@ def test_a_job_keeps_to_its_share_and_at_its_time_limit_is_requeued_and_resumes(
     script = (ROOT / "examples/cluster/slurm.sh").read_text().replace("#SBATCH --gpus-per-node=1\n", "")
     (folder / "slurm.sh").write_text(script)
     sizes = ["--nodes=1", "--cpus-per-task=1", "--mem=3000", "--output=job.out", "--error=job.err"]
-    job = slurm("sbatch", "--parsable", *sizes, "slurm.sh", "counter.py:build", "--out", "out")
+    job = slurm("sbatch", "--parsable", *sizes, "slurm.sh", "counter.py:build", "--out", "out", "--force")
     wait_until(lambda: (folder / "counting").exists() or state() == "FAILED")
     assert state() == "RUNNING", (folder / "job.err").read_text()
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=3")

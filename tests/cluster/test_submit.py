@@ -306,6 +306,7 @@ def test_a_job_has_a_name_and_variables_and_is_listed_with_its_command(user, clu
         (["--env", "AWS_SECRET_ACCESS_KEY=hunter2"], "is a secret"),
         (["--pip", "https://me:hunter2@127.0.0.1/a.whl"], "has a password"),
         (["--env", "PRICE=$five"], "Ray would replace what follows the $"),
+        (["--env", "OMP_NUM_THREADS=8"], "hybrid sets this variable itself"),
         (["--env", "hunter2"], "--env takes NAME=VALUE"),
         (["--name", "../up"], "--name '../up'"),
     ],

@@ -243,7 +243,17 @@ def test_a_dicts_images_and_its_other_parts_both_reach_the_policy(monkeypatch):
     assert policy.inputs == {"obs/eye/left": ((16, 16, 3), "uint8"), "obs": ((10,), "float32")}
     assert [part["name"] for part in policy.info["observation_layout"]] == ["arm", "map"]
     # A policy that saw only one of the two would be off by 0.5.
-    assert evaluate("run", episodes=50).episode_return > -0.25
+    assert evaluate("run", episodes=50, video="eye.mp4").episode_return > -0.25
+    with imageio.get_reader("eye.mp4") as reader:
+        assert reader.get_data(0).shape == (16, 16, 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "planes", "sides"),
+    [((20, 19, 19), 20, (19, 19)), ((32, 32, 16), 16, (32, 32)), ((4, 96, 64, 3), 12, (96, 64))],
+)
+def test_the_channels_are_found(shape, planes, sides):
+    assert Image("obs", shape, "uint8").as_planes(np.zeros((1, *shape))).shape == (1, planes, *sides)
 
 
 def test_car_racing_gets_an_encoder():

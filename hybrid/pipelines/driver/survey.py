@@ -103,8 +103,8 @@ class Survey:
             return 0
         widest = max((node.cpus for node in self._session.machine.nodes), default=0)
         wanted = (
-            resources.get("CPU", 0) * count
+            resources["CPU"] * count
             for resources, count in waiting_work()
-            if resources.keys() <= {"CPU", "memory"} and resources.get("CPU", 0) <= widest
+            if resources.keys() == {"CPU"} and resources["CPU"] <= widest
         )
         return max(0, round(sum(wanted) - executor.unplaced_cpus()))

@@ -110,6 +110,11 @@ class Scheduler:
                 self._faults.node_lost(node)
             case Draining(node):
                 self.router.draining.append(node)
+                # A gang is known by its first member's node, so it saves whichever node it is.
+                for stage in self.stages.values():
+                    if stage.spec.gang:
+                        stage.saved_state.request(-math.inf)
+                        self._checkpointer.hurry()
             case Crowded(cores):
                 self.router.free_cores = cores
             case Hold(awaited):

@@ -112,12 +112,25 @@ class ImportContext:
         return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
 
     def enter(self) -> None:
+        sources = {folder: _not_installed(files) for folder, files in self.sources.items()}
         if Path(self.folder).is_dir():
             os.chdir(self.folder)
-        copies = {folder: str(on_this_node(Path(folder), files)) for folder, files in self.sources.items()}
+        copies = {folder: str(on_this_node(Path(folder), files)) for folder, files in sources.items() if files}
         path = [copies.get(entry, entry) for entry in self.path]
         # Ray adds folders of its own choosing at the front, where they could hide the driver's modules.
         sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+
+
+def _not_installed(files: dict[str, bytes]) -> dict[str, bytes]:
+    """A package that this node has, with the same Python, is left to it: it may hold data or native code as well."""
+    differing = set()
+    for name, data in files.items():
+        top, *inside = Path(name).parts
+        found = importlib.util.find_spec(top) if inside and top.isidentifier() else None
+        copies = (Path(place, *inside) for place in (found and found.submodule_search_locations) or ())
+        if not any(copy.is_file() and copy.read_bytes() == data for copy in copies):
+            differing.add(top)
+    return {name: data for name, data in files.items() if Path(name).parts[0] in differing}
 
 
 def _main_folder() -> Path | None:

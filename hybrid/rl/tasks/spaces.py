@@ -124,7 +124,9 @@ class Image:
 
     @property
     def channels_last(self) -> bool:
-        return len(self.shape) > 2 and self.shape[-1] < self.shape[-3]
+        """Channels are the shorter of the two outer axes, unless the last two make a square, as a board's planes do."""
+        is_square = len(self.shape) > 2 and self.shape[-2] == self.shape[-1] >= LEAST_SIDE
+        return len(self.shape) > 2 and self.shape[-1] < self.shape[-3] and not is_square
 
     @property
     def sides(self) -> tuple[int, ...]:
