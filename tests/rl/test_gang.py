@@ -95,8 +95,8 @@ def test_two_learners_stay_equal_and_learn_though_one_has_a_bad_gradient(algo, w
     assert len(first) == len(result.metrics) and first == second
     assert {address.removeprefix("::ffff:") for note in first for address in note["listening"]} == {"127.0.0.1"}
     assert [row["updates"] for row in result.metrics if row["skipped_steps"]] == [5]
-    # APPO takes the first two rollouts to arrive, which may both be from the collector of 16 or of 17.
-    assert result.metrics[0]["steps"] / 8 in ((32, 33, 34) if algo == "appo" else (33,))
+    # Only PPO is in lock-step. The rest take the first two rollouts to arrive, which may both be of 16 or of 17.
+    assert result.metrics[0]["steps"] / 8 in ((33,) if algo == "ppo" else (32, 33, 34))
     assert_learnt(result)
     state = read_checkpoint(result.folder).learner
     assert state["modules/returns.count" if "sac" in algo else "modules/normaliser.count"] == result.steps
