@@ -1,36 +1,40 @@
 """Seeded kills of workers, nodes and the driver on a real cluster of loopback nodes, and what they cost.
 
-    python benchmarks/chaos.py [--kills 50] [--seed 0]
+    python benchmarks/chaos.py [--kills 100] [--seed 0]
 
 Each round is one run of `tests/pipelines/workload.py`, which ends in a stage with state and a Parquet sink. A kill
 falls at a random moment after the run has made progress again. The last three kills of a round spare the driver, so
-that no restart can make up for what they lose.
+that no restart can make up for what they lose. Half of the kills fall on runs with a folder, and half on runs on a
+loopback S3 server. The two have a cluster each, and go on side by side.
 """
 
 import argparse
 import contextlib
+import os
 import random
 import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 sys.path.append(str(Path(__file__).parents[1]))
 
+from tests.buckets.server import S3
 from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until
 
-ROUND = ["worker"] * 6 + ["node"] * 2 + ["driver"] * 2
+ROUND = ["worker"] * 42 + ["node"] * 3 + ["driver"] * 5
 SHAPES = [{"cpus": 2}, {"cpus": 2}, {"cpus": 1, "gpus": 1}]
 
 
 class Chaos:
-    def __init__(self, cluster: Nodes, seed: int) -> None:
-        self.cluster, self.random = cluster, random.Random(seed)
+    def __init__(self, cluster: Nodes, seed: int, s3: S3 | None) -> None:
+        self.cluster, self.random, self.s3 = cluster, random.Random(seed), s3
         self.nodes = [cluster.add(**shape) for shape in SHAPES]
         self.longest_afterlife = 0.0
 
@@ -58,7 +62,7 @@ class Chaos:
         kinds = self.random.sample(ROUND, len(ROUND))[:count]
         while "driver" in kinds[-3:]:
             kinds = self.random.sample(ROUND, len(ROUND))[:count]
-        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally") as run:
+        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally", s3=self.s3) as run:
             for kind in kinds:
                 run.wait_for_more(5)
                 time.sleep(self.random.random())
@@ -69,7 +73,7 @@ class Chaos:
         return Counter({"items": items, **Counter(kinds), **harm})
 
     def seconds_to_interrupt(self) -> float:
-        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally") as run:
+        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally", s3=self.s3) as run:
             run.wait_for_more(20)
             began = time.monotonic()
             run.process.send_signal(signal.SIGINT)
@@ -81,7 +85,7 @@ class Chaos:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     columns, total = ["worker", "node", "driver", "items", "lost", "doubled", "wrong", "redone"], Counter()
@@ -89,16 +93,29 @@ def main() -> int:
     def show(name: object, counts: Counter[str]) -> None:
         print(f"| {name} | {' | '.join(str(counts[column]) for column in columns)} |", flush=True)
 
+    def torment(place: str, s3: S3 | None, kills: int) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        with Nodes() as cluster:
+            chaos = Chaos(cluster, 2 * arguments.seed + bool(s3), s3)
+            for number, done in enumerate(range(0, kills, len(ROUND)), 1):
+                show(f"{place} {number}", latest := chaos.round(min(len(ROUND), kills - done)))
+                counts.update(latest)
+            notes.append(
+                f"{place}: the last process of a killed driver's run went within {chaos.longest_afterlife:.1f} s. "
+                f"Ctrl-C ended a run in {chaos.seconds_to_interrupt():.1f} s, and it resumed."
+            )
+        return counts
+
+    notes: list[str] = []
     print(f"| Round | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|", flush=True)
-    with Nodes() as cluster:
-        chaos = Chaos(cluster, arguments.seed)
-        for number, done in enumerate(range(0, arguments.kills, len(ROUND)), 1):
-            counts = chaos.round(min(len(ROUND), arguments.kills - done))
-            total.update(counts)
-            show(number, counts)
-        show("All", total)
-        print(f"\nThe last process of a killed driver's run went within {chaos.longest_afterlife:.1f} s.")
-        print(f"Ctrl-C ended a run in {chaos.seconds_to_interrupt():.1f} s, and it resumed.")
+    with S3() as s3, ThreadPoolExecutor(2) as pool:
+        os.environ.update(s3.environment)
+        places, half = ("Folder", "S3"), arguments.kills // 2
+        halves = list(pool.map(torment, places, (None, s3), (arguments.kills - half, half)))
+    for place, counts in zip(places, halves, strict=True):
+        show(f"{place}, all", counts)
+        total.update(counts)
+    print("", *notes, sep="\n")
     return int(any(total[harm] for harm in columns[4:]))
 
 

@@ -1,6 +1,6 @@
 """Keep CPUs and accelerators busy at the same time.
 
-`hybrid.data`, `hybrid.fold`, `hybrid.rl`, `hybrid.sat` and `hybrid.pipelines` are imported at first use.
+`hybrid.data`, `fold`, `rl`, `sat`, `pipelines` and `submit` are imported at first use.
 """
 
 import importlib
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from hybrid.errors import HybridError, UsageError
 
-__all__ = ["HybridError", "UsageError", "data", "fold", "pipelines", "rl", "sat"]
+__all__ = ["HybridError", "UsageError", "data", "fold", "pipelines", "rl", "sat", "submit"]
 
 if TYPE_CHECKING:
-    from hybrid import data, fold, pipelines, rl, sat
+    from hybrid import data, fold, pipelines, rl, sat, submit
 else:
 
     def __getattr__(name: str) -> object:

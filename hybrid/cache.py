@@ -8,7 +8,7 @@ from pathlib import Path
 from hybrid.console import say
 from hybrid.errors import UsageError
 
-KINDS = ("alignments", "carried", "compiles", "databases", "jax", "jobs", "kernels", "numba")
+KINDS = ("alignments", "buckets", "carried", "compiles", "databases", "jax", "jobs", "kernels", "numba")
 """Its folders. `HYBRID_CACHE` may name a folder that holds other things too."""
 
 

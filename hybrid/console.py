@@ -10,6 +10,16 @@ from typing import Any
 # Control characters, the marks that reverse the direction of text, and what no encoding can write.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+STANDS_FOR: dict[str, str] = {}
+"""The folders that hold copies of what is in a bucket, each with its URL."""
+
+
+def as_given(text: str) -> str:
+    """With URLs in the place of their copies' paths."""
+    for folder, url in tuple(STANDS_FOR.items()):
+        text = text.replace(folder, url)
+    return text
+
 
 def visible(text: str) -> str:
     """Text whose control characters are shown, not obeyed. Tabs and line ends stay."""
@@ -51,7 +61,7 @@ def say(text: str, quiet: bool = False) -> None:
     """Print a line. Control characters in a user's text are shown, not sent to the terminal."""
     if not quiet:
         # One write, so that a line from another thread cannot come between the text and its end.
-        print(visible(text) + "\n", end="", file=sys.stderr, flush=True)
+        print(visible(as_given(text)) + "\n", end="", file=sys.stderr, flush=True)
 
 
 def hush_libraries() -> None:

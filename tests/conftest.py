@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from hybrid.cluster.local_ray import private_ray
+from tests.buckets.server import S3
 from tests.cluster.nodes import Nodes
 
 
@@ -30,6 +31,15 @@ def ray_cluster():
     """One private Ray, which every later run in this process uses."""
     with private_ray():
         yield
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """From here on, this process and its children have its address and its keys."""
+    with S3() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hybrid.buckets.urls import Local
 from hybrid.errors import UsageError
 from hybrid.runs.config import Positional
 
@@ -16,7 +17,7 @@ PIPELINES: tuple[Name, ...] = typing.get_args(Name)
 class BenchConfig:
     pipelines: Positional[tuple[Name, ...]] = ()
     """Any of fold, rl and sat. By default all that are installed."""
-    out: Path | None = None
+    out: Local[Path | None] = None
     """The folder for bench.json and each section's log; by default a new one under runs."""
     executor: Literal["ray", "inline"] | None = None
     """For the pipelines' runs: ray if it is installed. Inline, an accelerator is idle while any other stage works."""

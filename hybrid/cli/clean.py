@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.access import is_file, viewed
+from hybrid.buckets.urls import Unfetched, named
 from hybrid.cache import KINDS, cache_folder
 from hybrid.cli.flags import parse
 from hybrid.console import counted, say, visible
@@ -18,7 +20,7 @@ _DESCRIPTION = "List the files of inputs that a run no longer has, and cached fi
 
 @dataclass(frozen=True, kw_only=True)
 class CleanConfig:
-    runs: Positional[tuple[Path, ...]] = ()
+    runs: Positional[Unfetched[tuple[Path, ...]]] = ()
     """Run folders."""
     days: float = 30.0
     """A cached file is old once it has not been used for this long."""
@@ -32,7 +34,7 @@ class CleanConfig:
 
 def main(argv: list[str]) -> int:
     config = parse(CleanConfig, argv, prog="hybrid clean", description=_DESCRIPTION)
-    pipelines = {path: pipeline_of(path) for path in config.runs}
+    pipelines = {path: _pipeline(path) for path in config.runs}
     count = sum(_clean_run(path, pipeline, config.yes) for path, pipeline in pipelines.items())
     count += sum(_clean_cache(cache_folder(kind), config) for kind in KINDS)
     if count:
@@ -42,15 +44,20 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _pipeline(path: Path) -> str:
+    with viewed(path, ["run.json"]) as folder:
+        return pipeline_of(folder)
+
+
 def _clean_run(path: Path, pipeline: str, remove: bool) -> int:
     with RunFolder.open(path, pipeline, dry_run=not remove) as folder:
         try:
-            stale = json.loads((path / "summary.json").read_bytes()).get("stale", [])
+            stale = json.loads((folder.path / "summary.json").read_bytes()).get("stale", [])
         except FileNotFoundError:  # Its latest run is live or was killed, so nobody knows which inputs it has.
             return 0
-        present = [name for name in stale if (path / name).is_file()]
+        present = [name for name in stale if is_file(folder.path / name)]
         for name in present:
-            print(visible(f"stale  {path / name}"))
+            print(visible(f"stale  {named(path / name)}"))
             folder.remove(name)
         return len(present)
 

@@ -17,6 +17,7 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from hybrid.accelerators.gpus import how_to_enable
+from hybrid.buckets.urls import Local
 from hybrid.cache import cache_folder
 from hybrid.cli.flags import parse
 from hybrid.cli.probes import Sight, look
@@ -54,7 +55,7 @@ _DEFAULT_WEIGHTS = Path("downloads/alphafold2")
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorConfig:
-    weights: Path | None = None
+    weights: Local[Path | None] = None
     """A folder of AlphaFold2's parameters to check; by default downloads/alphafold2, if it is there."""
     timeout: float = 90.0
     """Seconds to wait for the libraries to load."""

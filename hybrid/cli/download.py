@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hybrid.buckets.urls import Local
 from hybrid.cli.flags import parse
 from hybrid.console import say
 from hybrid.errors import UsageError
@@ -18,7 +19,7 @@ class DownloadConfig:
     name: Positional[Literal["alphafold2", "colabfold", "uniref90", "swissprot"]]
     """alphafold2 (DeepMind's parameters, 5.3 GB), or a database: colabfold (about 900 GB while it is set up), uniref90
     (tens of GB) or swissprot (small)."""
-    to: Path = Path("downloads")
+    to: Local[Path] = Path("downloads")
     """The folder to put it in."""
     url: str | None = None
     """A mirror's address for the same file; for colabfold, that of the folder that holds its files."""

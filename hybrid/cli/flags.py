@@ -10,6 +10,7 @@ import typing
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
+from hybrid.buckets.access import here, is_file
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.runs.config import Field, RunConfig, build_config, config_fields
@@ -56,7 +57,7 @@ def given(config_type: type, argv: list[str], *, prog: str, description: str | N
     if _FILE in values:
         from hybrid.runs.config_file import read_config
 
-        path = values.pop(_FILE)
+        path = here(values.pop(_FILE))
         saved = read_config(path, config_type)
         out = next(field for field in fields.values() if field.common == "out")
         if saved.get(out.name) and out.name not in values and (flag := _other_work(path, saved, values, fields)):
@@ -68,7 +69,7 @@ def given(config_type: type, argv: list[str], *, prog: str, description: str | N
 
 def _other_work(path: Path, saved: dict[str, Any], values: dict[str, Any], fields: dict[str, Field]) -> str | None:
     """A flag that asks for other results than those in the file's `out`, which they would replace."""
-    is_a_runs_own = path.with_name("run.json").exists()
+    is_a_runs_own = is_file(path.with_name("run.json"))
     for name in sorted(values.keys() & saved.keys() - _SAME_WORK):
         field = fields[name]
         if (is_a_runs_own or field.positional) and field.convert(values[name], field.flag) != saved[name]:

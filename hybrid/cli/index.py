@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.urls import Local
 from hybrid.cli.flags import parse
 from hybrid.cluster.machine import local_machine
 from hybrid.console import say
@@ -14,9 +15,9 @@ from hybrid.runs.config import Positional
 
 @dataclass(frozen=True, kw_only=True)
 class IndexConfig:
-    fasta: Positional[Path]
+    fasta: Positional[Local[Path]]
     """A FASTA file of proteins, plain or compressed."""
-    to: Path | None = None
+    to: Local[Path | None] = None
     """The folder to make; by default NAME.mmseqs, beside the file."""
     kmers: bool = True
     """Store the k-mer index. Without it the folder is a sixth of the size, and each batch of queries builds one."""

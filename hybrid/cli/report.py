@@ -1,9 +1,13 @@
 """`hybrid report`"""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid import registry
+from hybrid.buckets.access import viewed
+from hybrid.buckets.bucket import Bucket
+from hybrid.buckets.urls import Local, Unfetched, named, url_of
 from hybrid.cli.flags import parse
 from hybrid.console import say
 from hybrid.errors import UsageError
@@ -20,9 +24,9 @@ from hybrid.runs.report.writing import Report
 
 @dataclass(frozen=True, kw_only=True)
 class ReportConfig:
-    run: Positional[tuple[Path, ...]]
+    run: Positional[Unfetched[tuple[Path, ...]]]
     """A run folder, which may be live or may have been killed. Several of rl's are compared, in comparison.html."""
-    to: Path | None = None
+    to: Local[Path | None] = None
     """Write this file instead of RUN/report.html. A name that ends in .svg gets the timeline alone."""
 
     def __post_init__(self) -> None:
@@ -34,9 +38,14 @@ class ReportConfig:
 
 def main(argv: list[str]) -> int:
     config = parse(ReportConfig, argv, prog="hybrid report", description="Write a run's report, and print its path.")
-    if len(config.run) > 1:
-        print(_compare(config))
-        return 0
+    with contextlib.ExitStack() as stack:
+        runs = {run.resolve(): run for run in config.run}.values()
+        viewing = replace(config, run=tuple(stack.enter_context(viewed(run)) for run in runs))
+        print(named(_compare(viewing) if len(config.run) > 1 else _report(viewing)))
+    return 0
+
+
+def _report(config: ReportConfig) -> Path:
     report = Report.of(config.run[0])
     history = report.subject.history
     if config.to and config.to.suffix.lower() == ".svg":
@@ -46,13 +55,14 @@ def main(argv: list[str]) -> int:
         command = registry.find_pipeline(report.pipeline) if history.section else None
         section = command.section if isinstance(command, Command) else None
         path = report.write(section, config.to)
+        if url := url_of(path):
+            Bucket(url).write("", path.read_bytes())
     say(f"{report.status}: {judge(history).text}")
-    print(path)
-    return 0
+    return path
 
 
 def _compare(config: ReportConfig) -> Path:
-    folders, path = list({run.resolve(): run for run in config.run}.values()), config.to or Path("comparison.html")
+    folders, path = config.run, config.to or Path("comparison.html")
     pipeline, *others = dict.fromkeys(map(pipeline_of, folders))
     if others:
         raise UsageError(f"these are runs of {pipeline} and of {others[0]}; compare those of one pipeline")

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hybrid.buckets.access import viewed
+from hybrid.buckets.urls import Unfetched
 from hybrid.cli.flags import parse
 from hybrid.console import counted, shortened, visible
 from hybrid.runs.config import Positional
@@ -21,12 +23,17 @@ _MOST_PROBLEMS = 5
 
 @dataclass(frozen=True, kw_only=True)
 class StatusConfig:
-    run: Positional[Path]
+    run: Positional[Unfetched[Path]]
     """A run folder. The run may be live, finished or killed."""
 
 
 def main(argv: list[str]) -> int:
     folder = parse(StatusConfig, argv, prog="hybrid status", description="Show how far a run has got.").run
+    with viewed(folder) as folder:
+        return _show(folder)
+
+
+def _show(folder: Path) -> int:
     pipeline, log, history = pipeline_of(folder), folder / "events.jsonl", History()
     if not (runs := find_runs(log) if log.exists() else []):
         print(f"{visible(pipeline)} has not started")

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import re
-import secrets
 import shlex
 import time
 from dataclasses import dataclass
@@ -11,28 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from hybrid import registry
-from hybrid.accelerators.environment import worker_environment
+from hybrid.buckets.urls import Local
 from hybrid.cli.flags import given, parse
 from hybrid.cli.run import find_command
 from hybrid.console import say, visible
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.runs.config import config_fields
-from hybrid.runs.secrets import is_secret, looks_secret, variable
+from hybrid.runs.secrets import is_secret, variable
+from hybrid.submit.options import SHOWN, JobOptions, default_out
 from hybrid.submit.package import Submission
 
 _DESCRIPTION = (
     "Run a pipeline as a job on a Ray cluster: hybrid submit --address URL -- run PIPELINE ... Small inputs are sent "
     "with it, its output is shown here, and its run folder is brought back. Ctrl-C stops the job."
 )
-_SHOWN = "Ray would keep it on every node and show it in its dashboard"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SubmitConfig:
     address: str | None = None
     """The cluster's dashboard, such as http://127.0.0.1:8265; by default RAY_API_SERVER_ADDRESS or RAY_ADDRESS."""
-    send: tuple[Path, ...] = ()
+    send: Local[tuple[Path, ...]] = ()
     """A further file or folder to send, which your code opens by a relative path. Repeat it for several."""
     name: str | None = None
     """How the job's name begins; by default "hybrid". The date and a random part follow."""
@@ -67,14 +65,17 @@ def main(argv: list[str]) -> int:
     ):
         if getattr(config, name):
             raise UsageError(f"--{name.replace('_', '-')} is for a new job: leave it out")
-    _check_job(config)
-    variables = dict(map(_variable, config.env))
+    variables: Any = {
+        name: value if equals else None for name, equals, value in (text.partition("=") for text in config.env)
+    }
+    name = "hybrid" if config.name is None else config.name
+    options = JobOptions(shlex.join(["hybrid", *words]), name, config.send, variables, config.pip)
     command = read_command(words) if words else None
     address = config.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if not address:
         raise UsageError("--address is required: the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
     require_extra("cluster", "aiohttp")
-    from hybrid.submit.client import JobOptions, SubmittedJob, own_jobs
+    from hybrid.submit.client import SubmittedJob, own_jobs
     from hybrid.submit.jobs_api import JobServer
 
     server, fetch = JobServer(address, config.insecure), not config.no_fetch
@@ -97,7 +98,6 @@ def main(argv: list[str]) -> int:
         if not config.no_wait:
             job.wait(fetch, replay=False)
         return 0
-    options = JobOptions(shlex.join(["hybrid", *words]), config.name or "hybrid", config.send, variables, config.pip)
     job = SubmittedJob.start(server, command, options, fetch)
     if not config.no_wait:
         say(f"job: {job.name}", job.quiet)
@@ -108,26 +108,6 @@ def main(argv: list[str]) -> int:
     say(f"to follow it and bring back its outputs: {job.command('--attach')}", job.quiet)
     say(f"to stop it: {job.command('--stop')}", job.quiet)
     return 0
-
-
-def _check_job(config: SubmitConfig) -> None:
-    if config.name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,59}", config.name, re.ASCII):
-        raise UsageError(f"--name {config.name!r}: use up to 60 letters, digits, dots and dashes")
-    if any(looks_secret("", package) for package in config.pip):
-        raise UsageError(f"--pip has a password in a URL, and {_SHOWN}")
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise UsageError("--env takes NAME=VALUE")
-    if name == "HYBRID_PACKAGE" or name in worker_environment(threads=1, gpus=1):
-        raise UsageError(f"--env {name}: hybrid sets this variable itself")
-    if re.search(r"\$[\w{]", value):
-        raise UsageError(f"--env {name}: Ray would replace what follows the $ in its value; give it in another way")
-    if looks_secret(name, value):
-        raise UsageError(f"--env {name} is a secret, and {_SHOWN}: start the nodes' Ray with that variable instead")
-    return name, value
 
 
 def read_command(words: list[str]) -> Submission:
@@ -147,7 +127,7 @@ def read_command(words: list[str]) -> Submission:
         if is_secret(field, settings.get(field.name)):
             if settings.get(field.name):
                 raise UsageError(
-                    f"{field.flag} is a secret, and {_SHOWN}: "
+                    f"{field.flag} is a secret, and {SHOWN}: "
                     f"leave it out, and start the head node's Ray with the variable {variable(field)}"
                 )
         elif field.default is dataclasses.MISSING and field.name not in settings:
@@ -157,6 +137,6 @@ def read_command(words: list[str]) -> Submission:
     # A run folder's config.yaml may hold the address of an earlier run.
     if settings.pop("address", None) and any(flag.partition("=")[0] == "--address" for flag in flags):
         raise UsageError("a job runs on the cluster that it is sent to: give --address before the --, and only there")
-    has_out, stamp = bool(settings.get("out")), time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2)
-    settings["out"] = settings.get("out") or Path("runs", f"{pipeline.rpartition(':')[2]}-{stamp}")
+    has_out = bool(settings.get("out"))
+    settings["out"] = settings.get("out") or default_out(pipeline.rpartition(":")[2])
     return Submission(pipeline, command, command.for_job(settings, has_out))

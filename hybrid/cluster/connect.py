@@ -23,7 +23,7 @@ TOKEN_ADVICE = (
 )
 _PATIENCE = 6.0
 _NOT_THE_HEAD = "what listens there does not answer as Ray's head does; its usual port is 6379"
-_SUBMIT = "from any other machine, use hybrid submit --address http://HEAD:8265 -- run ..."
+_SUBMIT = "from any other machine, use hybrid submit --address http://HEAD:8265 -- run ..., or hybrid.submit.run()"
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.urls import url_of
 from hybrid.cluster.machine import Node
-from hybrid.errors import UsageError
+from hybrid.errors import HybridError, UsageError
 
 _PATIENCE = 60.0
 _MOST_SHOWN = 3
@@ -23,20 +24,30 @@ class Requirement:
     mark: tuple[int, ...] | None = None
     digest: str | None = None
     """Of the file where the driver is. Other weights, or another version of a database, would give other results."""
+    url: str | None = None
+    """Where a node can get it."""
 
     @classmethod
     def of(cls, what: Path | str, is_cluster: bool) -> "Requirement":
         if isinstance(what, str):
             return cls(what)
         if not what.is_file():
-            return cls(what.absolute())
+            return cls(what.absolute(), url=url_of(what))
         mark = _mark(what)
-        return cls(what.absolute(), what.stat().st_size, mark, _digest(what, mark) if is_cluster else None)
+        digest = _digest(what, mark) if is_cluster else None
+        return cls(what.absolute(), what.stat().st_size, mark, digest, url_of(what))
 
     def problem(self) -> str | None:
         """What is wrong with it on this node."""
         if isinstance(self.what, str):
             return None if shutil.which(self.what) else f"has no program {self.what} on its PATH: install it there"
+        if self.url and not (self.what.is_file() and _mark(self.what) == self.mark):
+            from hybrid.buckets.inputs import fetch
+
+            try:
+                fetch(self.url, self.what, quiet=True)
+            except HybridError as error:
+                return f"cannot get its copy of {self.url} ({error}): give it the driver's keys and HYBRID_CACHE"
         if not os.access(self.what, os.R_OK):
             return f"cannot read {self.what}: copy or mount it there, at the same path"
         if self.size is not None and (size := self.what.stat().st_size) != self.size:

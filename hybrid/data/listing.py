@@ -19,6 +19,7 @@ from hybrid.pipelines import Input
 from hybrid.textio import read_lines
 
 LONGEST_LINE = 64 << 20
+_RUN_FILES = ("run.json", "events.jsonl")
 _MARKS = ("etag", "lastmodified", "mtime", "updated", "md5hash", "contentmd5", "digest")
 
 
@@ -78,7 +79,7 @@ def _local(pattern: str) -> dict[str, Any]:
         paths = (Path(name) for name in ([path] if path.exists() else glob.iglob(str(path), recursive=True)))  # noqa: PTH207
     # A search through subfolders would take a run's own results for its inputs.
     top = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    is_run = functools.cache(lambda folder: (folder / "run.json").exists() and (folder / "events.jsonl").exists())
+    is_run = functools.cache(lambda folder: all((folder / name).exists() for name in _RUN_FILES))
     if path.is_dir() or "**" in pattern:
         paths = (file for file in paths if not any(map(is_run, file.parents[: len(file.parts) - len(top.parts) - 1])))
     return {str(file): file for file in paths if file.is_file()}
@@ -97,11 +98,20 @@ def _remote(pattern: str, options: dict[str, Any]) -> dict[str, Any]:
         else:
             listed = system.glob(path, detail=True)
         found = {name: info for name, info in listed.items() if info["type"] == "file"}
+        if "**" in path or not glob.has_magic(path):
+            top = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), path.rstrip("/").split("/"))))
+            is_run = functools.cache(lambda folder: all(system.exists(f"{folder}/{name}") for name in _RUN_FILES))
+            found = {name: info for name, info in found.items() if not any(map(is_run, _folders_below(name, top)))}
     except (OSError, ImportError, ValueError) as error:
         raise UsageError(f"{pattern}: {error}") from None
     urls = ((system.unstrip_protocol(name), info) for name, info in found.items())
     remote = (RemoteFile(url, _version(url, info), options) for url, info in urls)
     return {file.url: Input(file, name=file.url, id=file.version) for file in remote}
+
+
+def _folders_below(name: str, depth: int) -> Iterator[str]:
+    parts = name.split("/")
+    return ("/".join(parts[:count]) for count in range(depth + 1, len(parts)))
 
 
 def _version(url: str, info: dict[str, Any]) -> str:

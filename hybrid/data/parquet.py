@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
+from hybrid.buckets import access
 from hybrid.data.listing import opened
 from hybrid.data.rows import as_tables, check_batch
 from hybrid.errors import UsageError
@@ -78,10 +79,8 @@ class _Encoder:
         self._schema = pyarrow.schema([])
 
     def adopt(self, path: Path) -> None:
-        import pyarrow.parquet
-
         try:
-            self._schema = _widened(self._schema, [pyarrow.parquet.read_schema(path)])
+            self._schema = _widened(self._schema, [_schema_of(path)])
         except TypeError as error:
             raise ValueError(str(error)) from None
 
@@ -120,7 +119,14 @@ class _Encoder:
 
         # Parquet stores some types as others, so both schemas take the same way.
         pyarrow.parquet.write_table(self._schema.empty_table(), empty := pyarrow.BufferOutputStream())
-        return bool(pyarrow.parquet.read_schema(path) != pyarrow.parquet.read_schema(empty.getvalue()))
+        return bool(_schema_of(path) != pyarrow.parquet.read_schema(empty.getvalue()))
+
+
+def _schema_of(path: Path) -> Any:
+    import pyarrow.parquet
+
+    with access.opened(path) as file:
+        return pyarrow.parquet.read_schema(file)
 
 
 def _partition(file: Any) -> dict[str, str | None]:

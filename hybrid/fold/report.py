@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from hybrid.buckets.access import entries, here
 from hybrid.console import shortened
 from hybrid.fold.config import FoldConfig
 from hybrid.fold.pictures import BANDS, Backbone, confidence_plot, error_plot, structure_picture
@@ -70,7 +71,7 @@ def section(subject: Subject) -> Html:
     if subject.history.status is None:
         # The table is written as a run ends, and until then only the files tell what is finished.
         listed = {row["id"] for row in rows}
-        names = sorted(path.stem for path in (subject.folder / "structures").glob("*.pdb"))
+        names = sorted(path.stem for path in entries(subject.folder / "structures") if path.suffix == ".pdb")
         rows += [
             {"id": name, "status": "ok", "structure": f"structures/{name}.pdb"} for name in names if name not in listed
         ]
@@ -152,7 +153,7 @@ def _drawings(
         wants_option = subject is not None and viewer_bytes <= _VIEWER_BYTES
         if not (wants_picture or wants_option) or (subject and subject.is_late):
             break
-        if backbone := Backbone.read(folder / row["structure"]):
+        if backbone := Backbone.read(here(folder / row["structure"])):
             if wants_picture:
                 pictures[row["id"]] = structure_picture(backbone), confidence_plot(backbone)
                 picture_bytes += sum(map(len, pictures[row["id"]]))
@@ -168,7 +169,7 @@ def _card(
     score = f" {_confidence(row):.1f}" if row.get("confidence") else ""
     caption = tag("figcaption", tag("b", shortened(row["id"], 22)), tag("span.note", score))
     errors = folder / "models" / row["id"] / f"{row['id']}_predicted_aligned_error_v1.json"
-    image = error_plot(errors) if row.get("ptm") and not (subject and subject.is_late) else None
+    image = error_plot(here(errors)) if row.get("ptm") and not (subject and subject.is_late) else None
     key = tag("p.note", "Aligned error: dark 0 Å, pale 30") if image else None
     return tag("figure", caption, structure, plot, image, key, data_view=row["id"] if row["id"] in viewable else None)
 

@@ -8,10 +8,13 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from hybrid.console import say
+from hybrid.buckets.access import entries, here, is_file
+from hybrid.buckets.urls import public
+from hybrid.console import as_given, say
 from hybrid.errors import HybridError, UsageError
 from hybrid.fold import interfaces
 from hybrid.fold.config import FoldConfig
+from hybrid.fold.copied import Copied
 from hybrid.fold.inputs.query import CHAIN_NAMES, Query
 from hybrid.fold.msa import with_order
 from hybrid.fold.report import notebook_html
@@ -84,14 +87,31 @@ class Results:
     def __init__(self, folder: RunFolder, store: Store, config: FoldConfig) -> None:
         self._folder, self._store, self._config = folder, store, config
         self._rows: dict[str, Row] = {}
+        self._copied, self._written = Copied(folder), list[str]()
 
     def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation], relax: bool) -> None:
+        config = self._config
+        naming = [query.id, query.header, query.chains, query.starts, query.pair]
+        source = [naming, slot.outputs, list(values), relax, config.search_only, config.keep_models, config.mmcif]
+        if cells := self._copied.find(source):
+            self._rows[query.id] = Row(**cells)
+            return
+        self._written = []
+        self._rows[query.id] = row = self._copy(query, slot, values, relax)
+        if row.relaxed is not False:
+            self._copied.add(source, asdict(row), self._written)
+
+    def _write_file(self, name: str, data: bytes | str) -> None:
+        self._folder.write(name, data, per_input=True)
+        self._written.append(name)
+
+    def _copy(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation], relax: bool) -> Row:
         (summary,) = (value for value in values if isinstance(value, Summary))
         if not (a3m := self._store.read(slot.alignment)):
             raise self._lost()
         if len(query.chains) == 1:
             a3m = f">{query.id}\n".encode() + a3m.partition(b"\n")[2]
-        self._folder.write(f"alignments/{query.id}.a3m", with_order(a3m, query.chains), per_input=True)
+        self._write_file(f"alignments/{query.id}.a3m", with_order(a3m, query.chains))
         relaxed = structure = None
         scores = {}
         if not self._config.search_only:
@@ -106,9 +126,7 @@ class Results:
                 scores = _interface_scores(files, query)
             self._sweep(query, self._write(query, files))
             self._convert(query)
-        self._rows[query.id] = replace(
-            _row(query, "ok"), relaxed=relaxed, structure=structure, **vars(summary), **scores
-        )
+        return replace(_row(query, "ok"), relaxed=relaxed, structure=structure, **vars(summary), **scores)
 
     def fail(self, query: Query, error: str) -> None:
         say(f"error: {error}")
@@ -116,7 +134,7 @@ class Results:
         for name in ("alignments/{}.a3m", "structures/{}.pdb", "structures/{}.cif"):
             self._folder.remove(name.format(query.id))
         self._sweep(query, keep=set())
-        self._rows[query.id] = replace(_row(query, "failed"), error=error)
+        self._rows[query.id] = replace(_row(query, "failed"), error=as_given(error))
 
     def best_pairs(self, count: int) -> set[str]:
         """Their ids. Most pairs that do not bind have an ipSAE of 0, and among those the ranking score decides."""
@@ -131,14 +149,14 @@ class Results:
             if all((row.chains or 0) <= 1 for row in table):
                 del columns[columns.index("chains") :]
             self._folder.write("results.csv", csv_text(columns, map(asdict, table)).encode())
-        return FoldResult(self._folder.path, table)
+        return FoldResult(public(self._folder.path), table)
 
     def _unbundle(self, bundles: list[str]) -> dict[str, bytes]:
         """The bundles' files. If two hold the same name, the last wins."""
         files = {}
         for bundle in bundles:
             try:
-                with zipfile.ZipFile(self._folder.path / bundle) as archive:
+                with zipfile.ZipFile(here(self._folder.path / bundle)) as archive:
                     for entry in archive.infolist():
                         if not _OUTPUT.fullmatch(entry.filename):
                             place = self._folder.path / bundle
@@ -157,7 +175,7 @@ class Results:
                 from hybrid.fold.structure import renumbered
 
                 data = renumbered(data.decode(), query.starts).encode()
-            self._folder.write(path, data, per_input=True)
+            self._write_file(path, data)
         return set(names.values())
 
     def _is_wanted(self, name: str) -> bool:
@@ -168,19 +186,20 @@ class Results:
 
     def _sweep(self, query: Query, keep: set[str]) -> None:
         """Remove the models of earlier settings, whose ranks would contradict the present ones."""
-        for path in (self._folder.path / "models" / query.id).glob(f"{query.id}_*"):
-            if _MODEL_FILE.fullmatch(path.name, len(query.id)) and f"models/{query.id}/{path.name}" not in keep:
+        for path in entries(self._folder.path / "models" / query.id):
+            is_ours = path.name.startswith(query.id) and _MODEL_FILE.fullmatch(path.name, len(query.id))
+            if is_ours and f"models/{query.id}/{path.name}" not in keep:
                 self._folder.remove(f"models/{query.id}/{path.name}")
 
     def _convert(self, query: Query) -> None:
         """An mmCIF file that an earlier run asked for is kept up to date too."""
         name = f"structures/{query.id}"
-        if self._config.mmcif or (self._folder.path / f"{name}.cif").exists():
+        if self._config.mmcif or is_file(self._folder.path / f"{name}.cif"):
             from hybrid.fold.modelcif import modelcif
 
-            pdb = (self._folder.path / f"{name}.pdb").read_text()
+            pdb = here(self._folder.path / f"{name}.pdb").read_text()
             text = modelcif(pdb, query.id, query.chains, self._config.is_alphafold)
-            self._folder.write(f"{name}.cif", text, per_input=True)
+            self._write_file(f"{name}.cif", text)
 
     def _lost(self) -> HybridError:
         return HybridError(f"{self._folder.path / 'store'} lost a file during the run; run the same command again")

@@ -16,6 +16,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hybrid.buckets.access import here, is_file
+from hybrid.buckets.bucket import Bucket
+from hybrid.buckets.urls import url_of
 from hybrid.cache import private_cache_folder
 from hybrid.console import say
 from hybrid.errors import HybridError
@@ -105,7 +108,7 @@ class Store:
         """`model` is all that the outputs depend on, besides the alignment."""
         if self._dated != self._search:
             slot = self._slot(self._dated, query, model)
-            if (self.folder / slot.alignment).exists():
+            if is_file(self.folder / slot.alignment):
                 return slot
         return self._slot(self._search, query, model)
 
@@ -165,11 +168,17 @@ class Store:
         for name in names if self._cache and self._can_share else ():
             if (self._force or _unpack(self._shared(name)) is None) and self.read(name):
                 try:
-                    write_atomically(self._shared(name), (self.folder / name).read_bytes())
+                    self._give(self._shared(name), here(self.folder / name).read_bytes())
                 except HybridError as error:
                     say(f"warning: other runs will not get this run's alignments: {str(error).partition(';')[0]}")
                     self._can_share = False
                     return
+
+    def _give(self, path: Path, data: bytes) -> None:
+        if url := url_of(path):
+            Bucket(url).write("", data)
+        else:
+            write_atomically(path, data)
 
     def _shared(self, name: str) -> Path:
         assert self._cache
@@ -191,7 +200,7 @@ def pack(data: bytes) -> bytes:
 def _unpack(path: Path) -> bytes | None:
     """None if the file is missing, empty, cut off or damaged, which gzip's checksum tells."""
     try:
-        return gzip.decompress(path.read_bytes()) or None
+        return gzip.decompress(here(path).read_bytes()) or None
     except (OSError, EOFError, zlib.error):
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.buckets.access import here
 from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
 from hybrid.rl.settings import Preset
@@ -71,5 +72,5 @@ class Checkpoint:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:
-    path = folder / "state" / f"{STAGE}.bin"
+    path = here(folder / "state" / f"{STAGE}.bin")
     return Checkpoint.from_bytes(path.read_bytes(), f"the checkpoint in {folder}") if path.is_file() else None

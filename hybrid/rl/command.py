@@ -2,6 +2,7 @@
 
 import math
 
+from hybrid.buckets.urls import named
 from hybrid.pipelines import Command
 from hybrid.rl.comparison import comparison
 from hybrid.rl.config import RLConfig
@@ -16,7 +17,7 @@ def run(config: RLConfig) -> int:
     score = training.episode_return
     outcome = f"mean return {score:,.1f}" if math.isfinite(score) else "no episode has ended yet"
     print(f"{config.task}: {training.steps:,} steps in {training.metrics[-1]['seconds']:,.1f} s, {outcome}")
-    print(training.policy.path)
+    print(named(training.policy.path))
     return 0
 
 

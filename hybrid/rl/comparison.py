@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import yaml
 
+from hybrid.buckets.access import here
+from hybrid.buckets.urls import named
 from hybrid.console import duration, shortened
 from hybrid.errors import UsageError
 from hybrid.rl.arrays import Array
@@ -44,10 +46,10 @@ class _Run:
     def read(cls, subject: Subject) -> "_Run":
         if not (rows := list(subject.rows("metrics.csv"))):
             raise UsageError(f"{subject.folder} has no metrics.csv yet, so there is no curve to compare")
-        config = yaml.safe_load((subject.folder / "config.yaml").read_bytes())
+        config = yaml.safe_load(here(subject.folder / "config.yaml").read_bytes())
         method = {name: value for name, value in config.items() if name not in _NOT_THE_METHOD}
         curves = {name: np.array([float(row[name] or "nan") for row in rows]) for name in rows[0]}
-        return cls(str(subject.folder), method | ExportedPolicy(subject.folder).info.get("settings", {}), curves)
+        return cls(named(subject.folder), method | ExportedPolicy(subject.folder).info.get("settings", {}), curves)
 
 
 def comparison(subjects: Sequence[Subject]) -> Html:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hybrid.accelerators.selfcheck import Kernels
+from hybrid.buckets.urls import Unfetched
 from hybrid.errors import UsageError
 from hybrid.pipelines import Positional, RunConfig
 from hybrid.rl.physics import Backend
@@ -83,7 +84,7 @@ class RLConfig(RunConfig):
     """A YAML file of the task's settings. --dry-run lists them."""
     set: tuple[str, ...] = ()
     """One of the task's settings, as in rewards.tracking=2. Repeat it for several."""
-    init: Path | None = None
+    init: Unfetched[Path | None] = None
     """Begin from the networks in this run or checkpoint, as after a change of reward, terrain or rate."""
     keep_checkpoints: int = 3
     """How many of the latest policies to keep in checkpoints/, beside the best."""

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.buckets.access import here
+from hybrid.buckets.urls import Local, Unfetched, is_url, named
 from hybrid.errors import UsageError
 from hybrid.pipelines import Positional, build_config
+from hybrid.registry import companions
 from hybrid.rl.exported import ExportedPolicy
 from hybrid.rl.physics import Backend
 from hybrid.rl.report import evaluation_html
@@ -24,11 +27,11 @@ _MOST_EPISODES = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    run: Positional[Path]
+    run: Positional[Unfetched[Path]]
     """The folder of a `hybrid run rl`."""
     episodes: int = 20
     """How many episodes to run."""
-    video: Path | None = None
+    video: Local[Path | None] = None
     """Film an episode to this .mp4 file. No display is needed."""
     backend: Backend | None = None
     """The physics engine; by default the one that the policy was trained on."""
@@ -80,6 +83,18 @@ class Evaluation:
         return evaluation_html(self.task, figures, self.measures)
 
 
+def _stored_file(run: Path, info: dict[str, Any], name: str) -> Path | None:
+    """A policy may be a stranger's, so no bucket is asked but the one that it is in."""
+    if not is_url(stored := info.get(name)):
+        return Path(stored) if stored else None
+    if str(stored).split("/")[:3] != named(run).split("/")[:3]:
+        raise UsageError(
+            f"{named(run)} has its {name} in a bucket; to get it, pass --{name} {shlex.quote(str(stored))}"
+        )
+    companions(path := here(stored))
+    return path
+
+
 def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options: Any) -> Evaluation:
     """Score a run's `policy.onnx` on its task as `policy.json` has it, with randomisation and no curriculum.
 
@@ -96,7 +111,7 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
     config = build_config(EvalConfig, {"run": run, **options, "set": as_assignments(options.get("set", ()))})
     policy = ExportedPolicy(config.run)
     info = policy.info
-    robot = config.robot or (Path(info["robot"]) if info.get("robot") else None)
+    robot = config.robot or _stored_file(config.run, info, "robot")
     if not task and ":" in info["task"]:
         raise UsageError(
             f"{config.run} was trained on code of somebody's own, which is run only if you name it: "
@@ -104,7 +119,7 @@ def evaluate(run: str | Path, *, task: str | type[Task] | None = None, **options
         )
     source = find_task(task or info["task"], config.backend or info["backend"], robot)
     choices = stored_choices(info, source.name, source.factory, read_choices(config.terms, config.set))
-    source = source.given(choices, config.motion or (Path(info["motion"]) if info.get("motion") else None))
+    source = source.given(choices, config.motion or _stored_file(config.run, info, "motion"))
     source = replace(source, flattens_images="images" not in info)
     shapes, description = inspect_task(source)
     sizes, trained = (shapes.obs_size, shapes.actions.size), (info["observation_size"], info["action_size"])

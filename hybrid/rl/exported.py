@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.buckets.access import here
+from hybrid.buckets.urls import input_path, is_url
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.rl.arrays import Array
@@ -34,8 +36,9 @@ class ExportedPolicy:
 
     def __init__(self, run: str | Path) -> None:
         require_extra("rl", "onnxruntime")
-        folder = Path(run).parent if Path(run).name == "policy.onnx" else Path(run)
-        self.path, described = folder / "policy.onnx", folder / "policy.json"
+        given = input_path(run) if is_url(run) else Path(run)
+        folder = given.parent if given.name == "policy.onnx" else given
+        self.path, described = here(folder / "policy.onnx"), here(folder / "policy.json")
         try:
             self._model = self.path.read_bytes()
             self.info: dict[str, Any] = json.loads(described.read_bytes())

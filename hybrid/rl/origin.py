@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from hybrid.buckets.access import here, is_file
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.files import file_digest
@@ -27,7 +28,7 @@ def resuming(experiment: Experiment, out: Path | None) -> Experiment:
     """`experiment` with its origin, and its checkpoint or --init. Raises UsageError if `out` holds another run."""
     config, checkpoint, origin = experiment.config, read_checkpoint(out) if out else None, _origin(experiment)
     if not out or not checkpoint:
-        if out and (out / "policy.onnx").exists():
+        if out and is_file(out / "policy.onnx"):
             raise UsageError(
                 f"--out {out}: it holds a policy but no checkpoint in state/, so training would replace it; "
                 "choose another folder"
@@ -99,18 +100,18 @@ def _code_id(task: TaskSource) -> str | None:
 
 def _first_format(out: Path, origin: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     """A checkpoint need not hold its origin. Most of it is then in the settings of the folder's latest run."""
-    if not (out / "config.yaml").exists():
+    if not is_file(out / "config.yaml"):
         return {}
-    saved = yaml.safe_load((out / "config.yaml").read_bytes())
+    saved = yaml.safe_load(here(out / "config.yaml").read_bytes())
     earlier = {name: saved[name] for name in origin.keys() - {"robot"} if name in saved}
-    if (out / "policy.json").exists() and ExportedPolicy(out).info.get("robot") != experiment.description["robot"]:
+    if is_file(out / "policy.json") and ExportedPolicy(out).info.get("robot") != experiment.description["robot"]:
         earlier["robot"] = "another"
     return earlier
 
 
 def stored_identity(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / "run.json").read_bytes())["identity"])
+        return dict(json.loads(here(folder / "run.json").read_bytes())["identity"])
     except (OSError, ValueError, KeyError, TypeError):  # Opening the folder will say what is wrong.
         return {}
 

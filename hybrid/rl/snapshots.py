@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 
+from hybrid.buckets.access import entries
 from hybrid.pipelines import RunFolder
 from hybrid.rl.checkpoint import STAGE, Checkpoint
 
@@ -18,7 +19,7 @@ def snapshots(
 
 def prune(folder: RunFolder, kept: int) -> None:
     """A file that the user has put in one, or has edited, is not lost."""
-    numbered = (path for path in (folder.path / "checkpoints").glob("*") if path.name.isdecimal())
+    numbered = (path for path in entries(folder.path / "checkpoints") if path.name.isdecimal())
     for path in sorted(numbered, key=lambda path: -int(path.name))[kept:]:
         for file in _FILES:
             folder.remove(f"checkpoints/{path.name}/{file}")

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.access import is_file
+from hybrid.buckets.urls import public
 from hybrid.errors import HybridError, UsageError
 from hybrid.extras import require_extra
 from hybrid.pipelines import (
@@ -91,8 +93,8 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
         config = session.config
         experiment = _plan(session, source.portable() if session.on_cluster else source, shapes, description)
         check_fit(experiment, session.machine)
-        if config.out and (config.out / "run.json").exists():
-            RunFolder.open(config.out, "rl", experiment.identity(), dry_run=True)
+        if config.out and is_file(config.out / "run.json"):
+            RunFolder.open(config.out, "rl", experiment.identity(), dry_run=True).close()
         experiment = resuming(experiment, config.out)
         folder = session.folder("rl", experiment.identity())
         history = _history(folder.path)
@@ -102,7 +104,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
                 print(f"{name}: {json.dumps(value)}")
             plan = f"would train from step {done:,} to {max(done, experiment.settings.steps):,}"
             print(f"# {plan}" if source.has_terms else plan)
-            return Training(folder.path, history, {})
+            return Training(public(folder.path), history, {})
         with MetricsLog(folder, history) as log:
 
             def on_result(outcome: Outcome) -> None:
@@ -116,7 +118,7 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
                 prune(folder, config.keep_checkpoints)
     if run.status != "done":
         raise HybridError(f"training failed: {run.failures[0].traceback or run.failures[0].error}")
-    return Training(folder.path, log.rows, run.summary)
+    return Training(public(folder.path), log.rows, run.summary)
 
 
 def _choices(config: RLConfig, source: TaskSource) -> Choices:

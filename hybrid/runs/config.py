@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+from hybrid.buckets.urls import input_path, is_url, refuse_url, url_of, working_path
 from hybrid.console import shortened
 from hybrid.errors import UsageError
 from hybrid.jobpaths import persistent_path
+from hybrid.registry import companions
 
 T = TypeVar("T")
 Positional = Annotated[T, "positional"]
@@ -26,7 +28,6 @@ Secret = Annotated[T, "secret"]
 ONE_RUN = ("force", "dry_run", "limit", "max_failures", "metrics_port", "metrics_host")
 """These say what to do this once, so `config.yaml` does not keep them."""
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}(\.\d{3})+\s*")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -40,7 +41,7 @@ class RunConfig:
     """
 
     out: Path | None = None
-    """The run folder. The same command with the same folder resumes."""
+    """The run folder, on a disk or in a bucket. The same command with the same folder resumes."""
     seed: int = 0
     """Seed for every random choice."""
     cpus: int | None = None
@@ -83,7 +84,9 @@ class RunConfig:
             raise UsageError("--metrics-host needs --metrics-port")
         if self.address and self.executor == "inline":
             raise UsageError("--address needs Ray: leave out --executor inline")
-        if isinstance(self.out, str | os.PathLike):
+        if is_url(self.out):
+            object.__setattr__(self, "out", working_path(self.out, "--out"))
+        elif isinstance(self.out, str | os.PathLike):
             object.__setattr__(self, "out", persistent_path(Path(self.out)))
 
 
@@ -102,6 +105,8 @@ class Field:
     secret: bool = False
     common: str | None = None
     """The field of `RunConfig` that it stands for."""
+    urls: str = "fetched"
+    """What becomes of a path in a bucket. The marks `Local` and `Unfetched` change it."""
 
     @property
     def flag(self) -> str:
@@ -116,14 +121,31 @@ class Field:
         if value is None and self.optional:
             return None
         if self.container is None:
-            return _convert(self.kind, value, place)
+            return self._convert_one(value, place)
         values = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
         if self.takes_commas:
             values = [part for value in values for part in (_split(value) if isinstance(value, str) else [value])]
         groups = (text for text in values[1:] if self.kind is int and re.fullmatch(r"0\d\d", str(text)))
         if group := next(groups, None):
             raise UsageError(f'{place}: "{group}" looks like the end of a number; write thousands with no comma')
-        return self.container(_convert(self.kind, value, place) for value in values)
+        return self.container(self._convert_one(value, place) for value in values)
+
+    def _convert_one(self, value: Any, place: str) -> Any:
+        if self.kind is not Path or not is_url(value):
+            return _convert(self.kind, value, place)
+        if self.urls == "local":
+            refuse_url(value, place)
+        return (input_path if self.urls == "fetched" else working_path)(value, place)
+
+    def fetch(self, value: Any, quiet: bool) -> None:
+        """Bring the copies of a converted value's files up to date."""
+        for path in (value if self.container else [value]) if value and self.urls == "fetched" else ():
+            if isinstance(path, Path) and (url := url_of(path)):
+                from hybrid.buckets.inputs import fetch
+
+                if not fetch(url, path, quiet=quiet):
+                    raise UsageError(f"{self.flag} {url}: no such object or folder")
+                companions(path)  # Looking for them fetches them.
 
 
 def _split(text: str) -> list[str]:
@@ -136,12 +158,6 @@ def _is_union(kind: Any) -> bool:
 
 def _unmarked(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     return (typing.get_args(kind)[0], typing.get_args(kind)[1:]) if typing.get_origin(kind) is Annotated else (kind, ())
-
-
-def refuse_url(path: Path | str, place: str) -> None:
-    """`Path` would make a local folder called "s3:" of it."""
-    if _URL.match(str(path)):
-        raise UsageError(f"{place}: {shortened(str(path), 80)} is a URL; give a path on a disk that this machine has")
 
 
 def common_fields(config_type: Any) -> dict[str, str]:
@@ -168,7 +184,8 @@ def with_options(config: T, options: Mapping[str, Any]) -> T:
         return config
     names = {common: name for name, common in common_fields(type(config)).items()}
     values = {name: getattr(config, name) for name in config_fields(type(config))}
-    return build_config(type(config), values | {names.get(name, name): value for name, value in options.items()})
+    changed = {names.get(name, name): value for name, value in options.items()}
+    return _build(type(config), values | changed, changed)
 
 
 def with_run_flags(own_type: Any) -> type:
@@ -211,9 +228,9 @@ def config_fields(config_type: type) -> dict[str, Field]:
         if typing.get_origin(kind) in (tuple, list):
             container, kind = typing.get_origin(kind), typing.get_args(kind)[0]
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        fields[field.name] = Field(
-            field.name, kind, container, optional, positional, default, secret, common.get(field.name)
-        )
+        urls = next((mark for mark in ("local", "unfetched") if mark in (*marks, *inner_marks)), "fetched")
+        urls = "unfetched" if (stands_for := common.get(field.name)) == "out" else urls
+        fields[field.name] = Field(field.name, kind, container, optional, positional, default, secret, stands_for, urls)
     return fields
 
 
@@ -250,8 +267,6 @@ def _convert(kind: Any, value: Any, place: str) -> Any:
     expected = _describe(kind)
     if value is None:
         raise UsageError(f"{place}: has no value; give {expected}")
-    if kind is Path and isinstance(value, str | Path):
-        refuse_url(value, place)
     if kind is int and isinstance(value, str) and _GROUPED.fullmatch(value):
         raise UsageError(f"{place}: in {value!r} the point may mark thousands or decimals; write the digits alone")
     for option in typing.get_args(kind) if _is_union(kind) else [kind]:
@@ -285,11 +300,16 @@ def build_config(config_type: type[T], values: Mapping[str, Any]) -> T:
 
     Args:
         config_type: A dataclass.
-        values: By field. "4" becomes 4, and a lone "db.fasta" a tuple of one path.
+        values: By field. "4" becomes 4, and a lone "db.fasta" a tuple of one path. A `Path` that is given a bucket's
+            URL becomes that of a local copy.
 
     >>> build_config(RunConfig, {"cpus": "4"}).cpus
     4
     """
+    return _build(config_type, values, config_fields(config_type))
+
+
+def _build(config_type: type[T], values: Mapping[str, Any], to_fetch: Iterable[str]) -> T:
     fields = config_fields(config_type)
     for name in values:
         if name not in fields:
@@ -297,4 +317,8 @@ def build_config(config_type: type[T], values: Mapping[str, Any]) -> T:
     for field in fields.values():
         if field.default is dataclasses.MISSING and field.name not in values:
             raise UsageError(f"{field.flag} is required")
-    return config_type(**{name: fields[name].convert(value, fields[name].flag) for name, value in values.items()})
+    converted = {name: fields[name].convert(value, fields[name].flag) for name, value in values.items()}
+    config = config_type(**converted)
+    for name in to_fetch:
+        fields[name].fetch(converted.get(name), quiet=converted.get("quiet") is True)
+    return config

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from hybrid.buckets.urls import named
 from hybrid.errors import UsageError
 from hybrid.runs.config import ONE_RUN, config_fields, unknown_setting
 from hybrid.runs.secrets import is_secret
@@ -29,7 +30,7 @@ def simple(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [simple(entry) for entry in value]
     if dataclasses.is_dataclass(value) or not isinstance(value, int | float | None):
-        return str(value)
+        return named(value) if isinstance(value, Path) else str(value)
     return value
 
 

@@ -7,19 +7,26 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from hybrid.buckets import access
+from hybrid.buckets.urls import is_url, url_of, working_path
 from hybrid.errors import UsageError
 from hybrid.files import PARTIAL_PREFIX, SOFT_SUFFIX, lock_file, write_atomically
 from hybrid.jobpaths import persistent_path
+from hybrid.runs import journal
 from hybrid.runs.codec import untagged
-from hybrid.runs.config import refuse_url
-from hybrid.runs.outputs import CACHE, OWN_NAMES, Outputs, inside
+from hybrid.runs.outputs import CACHE, INTERNAL, OWN_NAMES, RECORD, Outputs, inside
+
+if TYPE_CHECKING:
+    from hybrid.buckets.commits import Upload
+    from hybrid.buckets.mirror import Mirror
 
 FORMAT_VERSION = 1
 _MARKER, _LOCK = "run.json", ".lock"
 # File managers and notebooks leave these in any folder that they show.
 _HARMLESS = {_LOCK, _LOCK + SOFT_SUFFIX, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_READ_ON_OPENING = (_MARKER, RECORD, "manifest.json", "ledger.jsonl", "events.jsonl", "summary.json", "state/")
 
 
 def default_folder(pipeline: str, create: bool = True) -> Path:
@@ -57,12 +64,15 @@ def state_name(stage: str) -> str:
 
 def saved_state(folder: Path, stage: str) -> bytes | None:
     """What a stage last saved in a run folder. The run may be live."""
-    path = folder / state_name(stage)
+    path = access.here(folder / state_name(stage))
     return path.read_bytes() if path.is_file() else None
 
 
 class RunFolder:
     """An open run folder, for a pipeline that writes files of its own. It is locked until `close`.
+
+    For a folder in a bucket, `path` is a working copy. All that is written there is uploaded, but a file may be gone
+    from it a minute later, and an earlier run's files are not in it.
 
     >>> from hybrid.pipelines import Pipeline
     >>> with RunFolder.open("runs/lengths", "lengths") as folder:
@@ -72,9 +82,16 @@ class RunFolder:
     3
     """
 
-    def __init__(self, path: Path, lock: contextlib.ExitStack, inputs: Iterable[Path], dry_run: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        lock: contextlib.ExitStack,
+        inputs: Iterable[Path],
+        dry_run: bool,
+        mirror: "Mirror | None" = None,
+    ) -> None:
         self.path, self.outputs, self.is_dry_run = path, Outputs(path, inputs), dry_run
-        self._lock = lock
+        self._lock, self.mirror = lock, mirror
         lock.callback(self.outputs.close)
         self.at_close: Callable[[], None] | None = None
         """Called once, while the folder is still locked."""
@@ -91,15 +108,16 @@ class RunFolder:
         """Create a folder, or open one of the same pipeline. Any other is refused untouched, with a `UsageError`.
 
         Args:
-            path: The folder.
+            path: The folder, or its URL.
             pipeline: The pipeline's name.
             identity: Settings, as JSON, that a folder must share with this run.
             inputs: Files that are never replaced or removed. A new folder is closed to whoever cannot read them.
             dry_run: Check the folder, but create, lock and write nothing.
         """
-        path, inputs = Path(path), [file for file in inputs if file.is_file()]
-        refuse_url(path, "--out")
-        marker = _marker(pipeline, identity or {})
+        path = working_path(path, "--out") if is_url(path) else Path(path)
+        inputs, marker = [file for file in inputs if file.is_file()], _marker(pipeline, identity or {})
+        if url := url_of(path):
+            return cls._in_bucket(url, marker, inputs, dry_run)
         try:
             if not dry_run:
                 path.mkdir(parents=True, exist_ok=True)
@@ -126,6 +144,25 @@ class RunFolder:
             raise
         return folder
 
+    @classmethod
+    def _in_bucket(cls, url: str, marker: dict[str, Any], inputs: list[Path], dry_run: bool) -> Self:
+        path = working_path(url)
+        _check_bucket(url, marker)
+        with contextlib.ExitStack() as stack:
+            if dry_run:
+                view = stack.enter_context(access.viewed(path, _READ_ON_OPENING))
+                return cls(view, stack.pop_all(), inputs, dry_run)
+            try:
+                mirror = stack.enter_context(access.mirrored(url, _READ_ON_OPENING, lambda: journal.roll_forward(path)))
+            except TimeoutError:
+                raise _in_use(url) from None
+            if (path / _MARKER).exists():
+                _check(path, marker)
+            else:
+                write_atomically(path / _MARKER, json.dumps(marker, indent=2) + "\n")
+                mirror.commit()
+            return cls(path, stack.pop_all(), inputs, dry_run, mirror)
+
     def write(self, name: str, data: bytes | str, per_input: bool = False) -> Path:
         """Write a file atomically, and return its path. If the user has edited the file, a copy is kept.
 
@@ -151,7 +188,15 @@ class RunFolder:
     def clear_cache(self) -> None:
         """Forget the results of the stages that have `cache=True`. Call it between runs."""
         if not self.is_dry_run:
-            (self.path / CACHE).unlink(missing_ok=True)
+            access.remove(self.path / CACHE)
+
+    def adopt(self, name: str, upload: "Upload") -> None:
+        """An artifact that a worker has put in the bucket."""
+        assert self.mirror
+        if place := self.outputs.displaced(name, upload.digest):
+            self.mirror.adopt(place, upload)
+        elif self.outputs.make_way(name, upload.digest):
+            self.mirror.adopt(name, upload)
 
     def write_own(self, name: str, data: bytes | str) -> Path:
         write_atomically(inside(self.path, name), data)
@@ -215,7 +260,11 @@ def _lock(path: Path) -> contextlib.ExitStack:
     try:
         return lock_file(path / _LOCK)
     except TimeoutError:
-        raise UsageError(f"--out {path}: another run is using this folder; wait, or choose another") from None
+        raise _in_use(path) from None
+
+
+def _in_use(path: Path | str) -> UsageError:
+    return UsageError(f"--out {path}: another run is using this folder; wait, or choose another")
 
 
 def _restrict(path: Path, inputs: list[Path]) -> None:
@@ -225,17 +274,44 @@ def _restrict(path: Path, inputs: list[Path]) -> None:
                 path.chmod(path.stat().st_mode & ~everything)
 
 
+def _check_bucket(url: str, wanted: dict[str, Any]) -> None:
+    from hybrid.buckets.bucket import Bucket, BucketError
+
+    bucket = Bucket(url)
+    try:
+        if bucket.stat(""):
+            raise UsageError(f"--out {url}: this is a file; name a folder")
+        if bucket.stat(journal.RECORD):
+            raise UsageError(f"--out {url}: it is a copy of a run that was killed; resume that one, and copy it again")
+        marker = bucket.read(_MARKER)
+        _check_marker(url, marker, () if marker else {*bucket.children()} - {INTERNAL}, wanted)
+    except BucketError as error:
+        raise UsageError(f"--out {error}") from None
+
+
 def _check(path: Path, wanted: dict[str, Any]) -> None:
+    marker = (path / _MARKER).read_bytes() if (path / _MARKER).exists() else None
+    _check_marker(path, marker, (entry.name for entry in path.iterdir()), wanted)
+    if (path / INTERNAL / "commits").is_dir():
+        from hybrid.buckets.commits import is_whole_copy
+
+        if not is_whole_copy(path):
+            raise UsageError(
+                f"--out {path}: it was copied from a bucket while its run was live or had been killed, so its ledger "
+                "is behind its files; let the run end there, and copy it again"
+            )
+
+
+def _check_marker(path: Path | str, marker: bytes | None, names: Iterable[str], wanted: dict[str, Any]) -> None:
     def refuse(reason: str) -> UsageError:
         return UsageError(f"--out {path}: {reason}; choose another folder")
 
-    if not (path / _MARKER).exists():
-        names = (entry.name for entry in path.iterdir())
+    if marker is None:
         if foreign := sorted(name for name in names if name not in _HARMLESS and not name.startswith(PARTIAL_PREFIX)):
             raise refuse(f"it holds files that are not a run's, such as {foreign[0]}")
         return
     try:
-        found = json.loads((path / _MARKER).read_bytes())
+        found = json.loads(marker)
         version, pipeline, identity = int(found["format_version"]), found["pipeline"], dict(found["identity"])
     except (ValueError, TypeError, KeyError):
         raise refuse(f"its {_MARKER} is not a run's") from None

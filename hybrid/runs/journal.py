@@ -13,7 +13,7 @@ from hybrid.files import JsonLines, sync_files, write_atomically, writing
 from hybrid.runs.ledger import LEDGER, Entry, Ledger
 from hybrid.runs.outputs import INTERNAL, inside
 
-_STAGED, _RECORD = f"{INTERNAL}/staged", f"{INTERNAL}/commit.json"
+_STAGED, RECORD = f"{INTERNAL}/staged", f"{INTERNAL}/commit.json"
 
 
 def staging_path(folder: Path) -> Path:
@@ -27,18 +27,18 @@ def commit(folder: Path, ledger: Ledger, files: dict[str, Path], entries: list[E
     """`files` gives the staged file for each path in the folder."""
     sync_files(files.values())
     moves = {name: staged.name for name, staged in files.items()}
-    write_atomically(inside(folder, _RECORD), json.dumps({"files": moves, "entries": [e.record() for e in entries]}))
+    write_atomically(inside(folder, RECORD), json.dumps({"files": moves, "entries": [e.record() for e in entries]}))
     sync_files([folder / INTERNAL])
     _publish(folder, moves)
     for entry in entries:
         ledger.add(entry)
     ledger.flush(durably=True)
-    (folder / _RECORD).unlink()
+    (folder / RECORD).unlink()
 
 
 def roll_forward(folder: Path) -> None:
     """Finish a commit that a crash cut short, and discard whatever was staged for none."""
-    if (path := inside(folder, _RECORD)).exists():
+    if (path := inside(folder, RECORD)).exists():
         record = json.loads(path.read_bytes())
         _publish(folder, record["files"])
         ledger = JsonLines(folder / LEDGER)

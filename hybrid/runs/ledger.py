@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hybrid.files import JsonLines, file_digest
+from hybrid.buckets.access import digest_of
+from hybrid.files import JsonLines
 
 LEDGER = "ledger.jsonl"
 
@@ -88,7 +89,7 @@ class Ledger:
         return next((name for name, digest in digests if digest != entry.files[name]), None)
 
     def _digest(self, name: str) -> str | None:
-        return file_digest(self._folder / name) if (self._folder / name).is_file() else None
+        return digest_of(self._folder / name)
 
     def open_for_adding(self) -> None:
         self._writer = JsonLines(self._folder / LEDGER)

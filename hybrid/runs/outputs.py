@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+from hybrid.buckets.access import digest_of, here, is_file, remove
+from hybrid.buckets.urls import url_of
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.files import JsonLines, as_bytes, file_digest, sync_files, write_atomically
@@ -34,8 +36,8 @@ class Outputs:
     """`inputs` are files that the run reads. One that lies in the folder stays as it is."""
 
     def __init__(self, folder: Path, inputs: Iterable[Path] = ()) -> None:
-        self._folder, self._inputs = folder, {path.resolve() for path in inputs}
-        self._prefix = f"{folder.resolve()}{os.sep}"
+        self._folder, self._prefix, self._url = folder, f"{folder.resolve()}{os.sep}", url_of(folder)
+        self._inputs = {Path(self._place(path)) for path in inputs}
         self._record: JsonLines | None = None
         # The writer's thread and the caller's both write.
         self._lock = threading.RLock()
@@ -60,8 +62,13 @@ class Outputs:
 
     def protect(self, files: Iterable[str | Path]) -> None:
         """More inputs, which only the run comes to know of."""
-        paths = (os.path.realpath(file) for file in files)
-        self._inputs.update(Path(path) for path in paths if path.startswith(self._prefix))
+        self._inputs.update(Path(path) for path in map(self._place, files) if path.startswith(self._prefix))
+
+    def _place(self, file: str | Path) -> str:
+        """An input that lies in this folder's part of a bucket is read from a copy elsewhere."""
+        if self._url and (url := url_of(file) or "").startswith(f"{self._url}/"):
+            return self._prefix + url.removeprefix(f"{self._url}/")
+        return os.path.realpath(file)
 
     def claim(self, names: Iterable[str]) -> None:
         """These files belong to the present run."""
@@ -75,32 +82,40 @@ class Outputs:
         earlier = (*_recorded(self._folder / RECORD, "per_input"), *_recorded(self._folder / "ledger.jsonl"))
         names = {name for name, _ in earlier if not name.startswith(tuple(self.kept_folders))} - self._claimed
         files = ((name, self._folder / name) for name in sorted(names))
-        return [name for name, file in files if file.is_file() and file.resolve() not in self._inputs]
+        return [name for name, file in files if is_file(file) and file.resolve() not in self._inputs]
 
     def write(self, name: str, data: bytes | str, per_input: bool = False) -> None:
         """A file that is already right keeps its date, so that `make` and `rsync` see no change after a resume."""
-        path, digest = inside(self._folder, name), hashlib.sha256(as_bytes(data)).hexdigest()
-        present = file_digest(path) if path.is_file() else None
+        if self.make_way(name, hashlib.sha256(as_bytes(data)).hexdigest(), per_input):
+            write_atomically(path := self._folder / name, data, sync=(unsynced := self._unsynced) is None)
+            if unsynced is not None:
+                unsynced.append(path)
+
+    def make_way(self, name: str, digest: str, per_input: bool = False) -> bool:
+        """All that comes before a file is written. False if it is not to be."""
+        present = digest_of(path := inside(self._folder, name))
         self.claim([name])
         if present and path.resolve() in self._inputs:
-            return
+            return False
         with self._lock:
             if present and present != digest:
                 self._keep_if_edited(name, present)
             if not present or (name, digest) not in self._known:
                 self._note(name, digest, per_input)
-        if present != digest:
-            write_atomically(path, data, sync=(unsynced := self._unsynced) is None)
-            if unsynced is not None:
-                unsynced.append(path)
+        return present != digest
 
     def write_artifact(self, name: str, data: bytes) -> None:
-        """A stage's result is never dropped. If an input is in its place, it goes to `kept/`."""
-        path = self._folder / name
-        if self._inputs and path.resolve() in self._inputs and path.is_file() and path.read_bytes() != data:
-            write_atomically(place := self.free_place(name), data)
-            say(f"warning: {path} is an input of this run, so the new file of that name is {place}")
+        if self._inputs and (place := self.displaced(name, hashlib.sha256(data).hexdigest())):
+            write_atomically(self._folder / place, data)
         self.write(name, data)
+
+    def displaced(self, name: str, digest: str) -> str | None:
+        """A stage's result is never dropped. If an input is in its place, this is where it goes, in `kept/`."""
+        if (path := self._folder / name).resolve() not in self._inputs or digest_of(path) in (None, digest):
+            return None
+        place = self.free_place(name)
+        say(f"warning: {path} is an input of this run, so the new file of that name is {place}")
+        return str(place.relative_to(self._folder))
 
     def receive(self, name: str, content: IO[bytes]) -> None:
         """A file from another copy of this folder, whose own record comes with it."""
@@ -109,10 +124,10 @@ class Outputs:
         write_atomically(path, content)
 
     def remove(self, name: str) -> None:
-        if (path := inside(self._folder, name)).is_file() and path.resolve() not in self._inputs:
+        if (present := digest_of(path := inside(self._folder, name))) and path.resolve() not in self._inputs:
             with self._lock:
-                self._keep_if_edited(name, file_digest(path))
-            path.unlink(missing_ok=True)
+                self._keep_if_edited(name, present)
+            remove(path)
 
     def close(self) -> None:
         if self._record:
@@ -135,13 +150,13 @@ class Outputs:
         if (name, digest) in self._known:
             return
         place = self.free_place(name)
-        with (self._folder / name).open("rb") as file:
+        with here(self._folder / name).open("rb") as file:
             write_atomically(place, file, like=self._folder / name)
         say(f"warning: {self._folder / name} may have been edited, so it is kept as {place}")
 
     def free_place(self, name: str) -> Path:
         places = (inside(self._folder, f"{KEPT}/{number}/{name}") for number in itertools.count(1))
-        place = next(path for path in places if not path.exists())
+        place = next(path for path in places if not (path.exists() or is_file(path)))
         place.parent.mkdir(parents=True, exist_ok=True)
         return place
 

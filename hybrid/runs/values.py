@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.access import here
 from hybrid.files import writing
 from hybrid.runs import codec
 from hybrid.runs.journal import staging_path
@@ -59,6 +60,6 @@ class StoredValues:
 
 
 def read_values(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
+    with here(path).open("rb") as file:
         while file.peek(1):
             yield codec.load(file)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hybrid.accelerators.selfcheck import Kernels
+from hybrid.buckets.urls import Local
 from hybrid.errors import UsageError
 from hybrid.jobpaths import persistent_path
 from hybrid.pipelines import Machine, Positional, RunConfig
@@ -23,7 +24,7 @@ class SatConfig(RunConfig):
     """DIMACS CNF files (plain, gz, bz2 or xz), folders of them, or - for standard input."""
     timeout: float | None = None
     """Seconds allowed for each formula, reading included. No limit by default."""
-    proof: Path | None = None
+    proof: Local[Path | None] = None
     """Write a DRAT proof if the formula is unsatisfiable: to a file, which may end in .gz, .bz2 or .xz, a pipe or -."""
     binary: bool = False
     """Write the proof in DRAT's binary form."""

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hybrid.console import say
+from hybrid.buckets.urls import named
+from hybrid.console import as_given, say
 from hybrid.errors import UsageError
 from hybrid.files import file_digest
 from hybrid.pipelines import Input, Outcome, build_config, open_run
@@ -65,23 +66,23 @@ def solve_many(config: SatConfig, on_result: Callable[[Result], None] = lambda r
     def record(outcome: Outcome) -> None:
         if (index := outcome.index) is not None:
             known = None if index in unread else outcome
-            result = to_result(known, str(paths[index]), outcome.seconds, warnings.pop(index, ()))
+            result = to_result(known, named(paths[index]), outcome.seconds, warnings.pop(index, ()))
             if outcome.resumed and not config.relaxed:
                 # The answer may be from a run that took the file although it is cut off.
                 try:
                     read_dimacs(paths[index])
                 except UsageError as error:
-                    result = Result("ERROR", outcome.seconds, file=str(paths[index]), error=str(error))
+                    result = Result("ERROR", outcome.seconds, file=named(paths[index]), error=as_given(str(error)))
             table.add(index, result)
             on_result(result)
 
     inputs = (
-        Input(load=functools.partial(load, index), name=str(path), id=_identity(path, config.strict))
+        Input(load=functools.partial(load, index), name=named(path), id=_identity(path, config.strict))
         for index, path in enumerate(paths)
     )
     with open_run(config, framework="JAX" if config.may_descend else None) as session:
         folder = session.folder("sat", inputs=paths)
-        table = ResultTable(folder, [str(path) for path in paths])
+        table = ResultTable(folder, [named(path) for path in paths])
         lanes, largest = session.config.lanes_on(session.machine), max(map(_literals_at_most, paths))
         at_once = formulas_at_once(session.local_machine, lanes, len(paths), largest)
         race = Race(tuning=Tuning(config.seed), time_limit=config.timeout, at_once=at_once)

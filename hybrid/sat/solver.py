@@ -15,6 +15,8 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.access import here
+from hybrid.buckets.urls import named
 from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines import Input, Outcome, RunSession, build_config, content_id, open_run
@@ -58,11 +60,11 @@ def solve_one(config: SatConfig, source: Source, assumptions: Iterable[int] = ()
     """`request` is as for `solve_formula`."""
     start = time.monotonic()
     units = checked_literals(assumptions, "assumptions")
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    path = here(source).expanduser() if isinstance(source, str | os.PathLike) else None
     try:
         parsed = read_in_time(path, config) if path else Parsed(Formula.from_clauses(*clauses_of(source)), ())
     except TimeoutError:
-        return Result("UNKNOWN", time.monotonic() - start, file=str(path))
+        return Result("UNKNOWN", time.monotonic() - start, file=named(path))
     for warning in parsed.warnings:
         say(f"warning: {warning}")
     result = solve_formula(config, parsed.formula.with_units(units), units, start, path, **request)
@@ -89,7 +91,7 @@ def solve_formula(
         overwrite: Let the proof replace any file.
         progress: Is entered for the length of the search, and gives a function that takes its figures.
     """
-    name, deadline = str(path or "formula"), start + (config.timeout or math.inf)
+    name, deadline = named(path or "formula"), start + (config.timeout or math.inf)
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(open_run(config, framework="JAX" if config.may_descend else None))
         folder = session.folder("sat", inputs=[path] if path else []) if config.out else None

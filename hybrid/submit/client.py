@@ -1,6 +1,5 @@
 """The sender's side of a job: start it, follow it, stop it, and bring back what it made."""
 
-import base64
 import contextlib
 import hashlib
 import json
@@ -15,10 +14,10 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from hybrid.cache import private_cache_folder
 from hybrid.console import say, shortened, visible
@@ -26,6 +25,7 @@ from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
 from hybrid.submit import outputs, protocol
 from hybrid.submit.jobs_api import JobServer, Unreachable
+from hybrid.submit.options import JobOptions
 from hybrid.submit.package import Submission, pack, user_name, zipped
 from hybrid.submit.protocol import FORMAT_VERSION, ORDER, FetchOrder, order_text
 
@@ -35,15 +35,9 @@ _ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
 _OWNER, _LONGEST_TITLE = "hybrid_user", 300
 
 
-@dataclass(frozen=True)
-class JobOptions:
-    title: str
-    """The command, for people to read."""
-    name: str
-    """How the job's name begins."""
-    also: Sequence[Path]
-    env: Mapping[str, str]
-    pip: Sequence[str]
+def _print(content: bytes) -> None:
+    sys.stdout.buffer.write(content)
+    sys.stdout.buffer.flush()
 
 
 def own_jobs(server: JobServer) -> list[dict[str, Any]]:
@@ -99,7 +93,7 @@ class SubmittedJob:
         insecure = ["--insecure"] if self.server.insecure else []
         return shlex.join(["hybrid", "submit", "--address", self.server.url, *insecure, flag, self.name])
 
-    def wait(self, fetch: bool, replay: bool = True) -> int:
+    def wait(self, fetch: bool, replay: bool = True, on_output: Callable[[bytes], None] = _print) -> int:
         """Print what the run prints, from its start, and bring back its outputs. Returns its exit code."""
         facts: dict[str, Any] = {}
         foreign: deque[str] = deque(maxlen=10)
@@ -111,8 +105,7 @@ class SubmittedJob:
                 if "out" in content and not content["is_shared"]:
                     say(f"the head node keeps the run folder in {content['out']}", self.quiet and fetch)
             elif stream == "out" and replay:
-                sys.stdout.buffer.write(content)
-                sys.stdout.buffer.flush()
+                on_output(content)
             elif stream == "err" and replay:
                 say(content.decode(errors="backslashreplace").removesuffix("\n"))
             elif stream is None:
@@ -121,7 +114,7 @@ class SubmittedJob:
         try:
             with self._stopped_by_signals():
                 details = self.server.follow(self.name, hear)
-            if "files" in facts:
+            if "files" in facts and on_output is _print:
                 say(f"the head node keeps the run's other files in {facts['files']}", self.quiet and fetch)
             if fetch:
                 self._fetch(facts)
@@ -153,7 +146,8 @@ class SubmittedJob:
             # Not a daemon, so that the request is made even if this process leaves at once.
             threading.Thread(target=stop).start()
 
-        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.getsignal(number) for number in numbers}
         try:
             for number in before:
                 signal.signal(number, handle)
@@ -180,45 +174,51 @@ class SubmittedJob:
                 f"node; to try again: {self.command('--attach')}"
             ) from None
         brought = [out] if outputs.OUT in sources and (out / "run.json").exists() else []
-        brought += [other for other in self.others if any(path.is_relative_to(other) for path in written)]
+        others = (other for other in self.others if not other.is_relative_to(private_cache_folder("jobs")))
+        brought += [other for other in others if any(path.is_relative_to(other) for path in written)]
         if brought:
             say(f"brought back {', '.join(map(os.path.relpath, brought))}", self.quiet and self.out is not None)
 
     @contextlib.contextmanager
-    def _archive(self, order: FetchOrder) -> Iterator[Any]:
-        name, digest, inflater = f"{self.name}-fetch-{secrets.token_hex(3)}", hashlib.sha256(), zlib.decompressobj(31)
-        facts: dict[str, Any] = {}
+    def _archive(self, order: FetchOrder) -> Iterator[IO[bytes]]:
+        name, offer = f"{self.name}-fetch-{secrets.token_hex(3)}", dict[str, Any]()
         said: deque[str] = deque(maxlen=10)
 
         def hear(line: str) -> None:
             stream, content = protocol.decode_line(line)
-            if stream == "tar":
-                digest.update(piece := base64.b64decode(content))
-                file.write(inflater.decompress(piece))
-            elif stream == "job":
-                facts.update(content)
+            if stream == "job" and "sha256" in content:
+                offer.update(content)
                 raise _Whole
-            else:
+            if stream != "job":
                 said.append(line if stream is None else content.decode(errors="replace").strip())
 
+        def keep(piece: bytes) -> None:
+            digest.update(piece)
+            file.write(inflater.decompress(piece))
+
+        digest, inflater = hashlib.sha256(), zlib.decompressobj(31)
         # Not the system's temporary folder, which is often in memory.
         with tempfile.TemporaryFile(dir=_made(private_cache_folder("jobs"))) as file:
             package = zipped({ORDER: order_text(order).encode()})
             self.server.submit(name, _ENTRYPOINT, package, {}, {"title": f"outputs of {self.name}"})
             try:
                 with contextlib.suppress(_Whole):
-                    said.append(self.server.follow(name, hear)["message"] or "")
+                    message = self.server.follow(name, hear)["message"] or ""
+                    raise HybridError((said[-1] if said else message).removeprefix("error: "))
+                if "file" not in offer:
+                    raise HybridError("the cluster has an older release of hybrid than this machine")
+                self.server.download(name, offer["file"], keep)
             finally:
                 with contextlib.suppress(HybridError):
                     self.server.stop(name)
-            if facts.get("sha256") != digest.hexdigest():
-                raise HybridError("they came damaged" if "sha256" in facts else said[-1].removeprefix("error: "))
+            if offer["sha256"] != digest.hexdigest():
+                raise HybridError("they came damaged")
             file.seek(0)
             yield file
 
 
 class _Whole(Exception):
-    """The whole archive has arrived. This ends `follow`, since the fetch job runs until it is stopped."""
+    """The archive is ready. This ends `follow`, since the fetch job runs until it is stopped."""
 
 
 def _made(folder: Path) -> Path:

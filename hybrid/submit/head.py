@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import yaml
 
+from hybrid.buckets.urls import is_url
 from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
 from hybrid.jobpaths import SENT, runs_home
@@ -62,7 +63,7 @@ def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
         shutil.rmtree(link, ignore_errors=True)  # It exists already if some inputs lie in the run folder.
         link.symlink_to(folder)
         _write("job", {"out": str(folder), "is_shared": is_shared})
-    elif settings.get("out"):
+    elif settings.get("out") and not is_url(settings["out"]):
         _write("job", {"out": settings["out"], "is_shared": False})
     (package / "settings.yaml").write_text(yaml.safe_dump(settings))
     command = [sys.executable, "-P", "-m", "hybrid", "run", order.pipeline, "--config", str(package / "settings.yaml")]

@@ -5,13 +5,15 @@ pick up a log where a broken connection left it.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import io
 import ipaddress
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -20,6 +22,9 @@ from hybrid.cluster.connect import TOKEN_ADVICE
 from hybrid.cluster.ray_internals import token_header
 from hybrid.errors import HybridError, UsageError
 
+T = TypeVar("T")
+
+_WEEK = 7 * 86_400
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _FIRST_PATIENCE = 8.0
 _PATIENCE = 120.0
@@ -98,7 +103,7 @@ class JobServer:
             try:
                 self.details(job)
                 heard_at = time.monotonic()
-                is_whole = asyncio.run(self._tail(job, log))
+                is_whole = _finished(self._tail(job, log))
                 heard_at = time.monotonic()
                 if is_whole and (details := self.details(job))["status"] in _ENDED:
                     return details
@@ -123,7 +128,19 @@ class JobServer:
         except _NETWORK_ERRORS:
             return False
 
-    def _request(self, method: str, path: str, patience: float | None = None, **body: Any) -> Any:
+    def download(self, job: str, file: str, keep: Callable[[bytes], None]) -> None:
+        """A file that lies beside a job's log, a piece at a time."""
+        query = {"node_id": self.details(job)["driver_node_id"], "filename": file, "lines": -1, "timeout": _WEEK}
+        self._request("GET", "v0/logs/file", keep=keep, params=query)
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        patience: float | None = None,
+        keep: Callable[[bytes], None] | None = None,
+        **body: Any,
+    ) -> Any:
         """The response's JSON, or None if the body is not JSON or a GET gives 404."""
 
         async def send() -> tuple[int, bytes]:
@@ -132,10 +149,13 @@ class JobServer:
                 aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session,
                 session.request(method, f"{self.url}/api/{path}", allow_redirects=False, **body) as response,
             ):
+                if keep and response.status == 200:
+                    async for piece in response.content.iter_any():
+                        keep(piece)
                 return response.status, await response.read()
 
         try:
-            status, data = asyncio.run(send())
+            status, data = _finished(send())
         except _NETWORK_ERRORS as error:
             raise Unreachable(_cause(error)) from None
         text = data.decode(errors="replace").strip()
@@ -151,6 +171,16 @@ class JobServer:
             return json.loads(text)
         except ValueError:
             return None
+
+
+def _finished(coroutine: Coroutine[Any, Any, T]) -> T:
+    """In a thread, since a notebook's own is running an event loop already."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as pool:
+        task = loop.create_task(coroutine)
+        try:
+            return pool.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
 
 
 class _Log:

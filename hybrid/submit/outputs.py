@@ -1,13 +1,10 @@
-"""Bringing outputs back. The Jobs API returns only logs, so a second job writes an archive into its log."""
+"""Bringing outputs back. The Jobs API returns no files, so a second job makes an archive for the dashboard to serve."""
 
-import base64
 import contextlib
-import gzip
-import hashlib
-import io
 import json
 import os
 import tarfile
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -15,14 +12,14 @@ from typing import IO, Any
 
 from hybrid.errors import HybridError
 from hybrid.files import PARTIAL_PREFIX, file_digest, write_atomically
+from hybrid.jobpaths import runs_home
 from hybrid.runs.folder import RunFolder
 from hybrid.runs.outputs import OWN_NAMES, RECORD, inside
 from hybrid.submit.protocol import FetchOrder, Stream, history
 
 OUT, OTHERS = "out", "files"
 
-_LINE_BYTES = 3 << 15
-_LONGEST_FETCH = 3600.0
+_LONGEST_FETCH = 6 * 3600.0
 
 
 def writing_order(name: str) -> int:
@@ -42,34 +39,27 @@ def digests(out: Path) -> dict[str, str]:
 
 
 def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], None], taken: threading.Event) -> None:
-    """Write the archive to the log. The sender stops this job once it has the archive, and the log is then emptied."""
-    digest = hashlib.sha256()
-
-    class Log(io.RawIOBase):
-        def writable(self) -> bool:
-            return True
-
-        def write(self, data: Any) -> int:
-            digest.update(piece := data[:_LINE_BYTES])
-            write("tar", base64.b64encode(piece) + b"\n")
-            return len(piece)
-
-    with (
-        io.BufferedWriter(Log(), _LINE_BYTES) as log,
-        gzip.GzipFile(fileobj=log, mode="wb", compresslevel=1) as packed,
-        tarfile.open(fileobj=packed, mode="w|") as archive,
-    ):
-        for source, folder in order.sources.items():
-            if not Path(folder).is_dir():
-                raise HybridError(f"{folder} is gone")
-            # Reading in the reverse of `writing_order` gives a resumable copy even while a run is still writing.
-            for name, path in sorted(_files(Path(folder)), key=lambda pair: -writing_order(pair[0])):
-                if not taken.is_set():
+    """Offer the archive. The sender stops this job once it has it, and it is then deleted."""
+    # The dashboard serves the folder of the jobs' logs, and follows a link from there to a disk that has room.
+    link = Path("/proc/self/fd/1").resolve().with_name(f"hybrid-outputs-{os.urandom(16).hex()}.tgz")
+    runs_home().mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=runs_home(), prefix=PARTIAL_PREFIX) as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+            for source, folder in order.sources.items():
+                if not Path(folder).is_dir():
+                    raise HybridError(f"{folder} is gone")
+                # Reading in the reverse of `writing_order` gives a resumable copy even while a run is still writing.
+                for name, path in sorted(_files(Path(folder)), key=lambda pair: -writing_order(pair[0])):
+                    if taken.is_set():
+                        return
                     _add(archive, f"{source}/{name}", path, order.has)
-    if not taken.is_set():
-        write("job", {"sha256": digest.hexdigest()})
-    taken.wait(_LONGEST_FETCH)
-    os.ftruncate(1, 0)
+        file.flush()
+        link.symlink_to(file.name)
+        try:
+            write("job", {"file": link.name, "sha256": file_digest(link)})
+            taken.wait(_LONGEST_FETCH)
+        finally:
+            link.unlink()
 
 
 def _add(archive: tarfile.TarFile, name: str, path: Path, has: dict[str, str]) -> None:

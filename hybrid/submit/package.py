@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid import registry
+from hybrid.buckets.urls import url_of
 from hybrid.console import say, visible
 from hybrid.errors import UsageError
 from hybrid.files import PARTIAL_PREFIX
@@ -42,6 +43,7 @@ class Submission:
     command: Command
     settings: Mapping[str, Any]
     """Converted to their fields' types."""
+    standard_input: bytes | None = None
 
     @property
     def quiet(self) -> bool:
@@ -85,7 +87,7 @@ class _Packer:
         # A user's own pipeline does not say which of its paths are outputs, so any may be.
         self._is_users = submission.pipeline not in registry.PIPELINES
         self._order = RunOrder(job, submission.pipeline, {}, str(Path.cwd()))
-        self._out = _located(submission.settings["out"]) if submission.settings.get("out") else None
+        self._out = _located(out) if (out := submission.settings.get("out")) and not url_of(out) else None
         self._needed: list[_Input] = []
         self._optional: dict[Path, _Input] = {}
         self._outputs: list[Path] = []
@@ -97,6 +99,9 @@ class _Packer:
         settings = dict(self._submission.settings)
         order.pipeline = self._code(self._submission.pipeline)
         self._needed += [self._gather(_located(path), is_model=True) for path in also]
+        if self._submission.standard_input is not None:
+            self._needed.append(call := _Input(Path("the pipeline with its items")))
+            call.add(STANDARD_INPUT, self._submission.standard_input)
         for name, value in sorted(settings.items(), key=lambda pair: pair[0] in command.outputs):
             if name in command.code:
                 settings[name] = self._code(value)
@@ -121,14 +126,14 @@ class _Packer:
         if self._out and order.out:
             self._out.mkdir(parents=True, exist_ok=True)
             (self._out / order.out.marker).touch()
-        kept = order.out.kept if order.out else order.settings.get("out")
+        kept = order.out.kept if order.out else order.settings["out"] if self._out else None
         return Package(archive, self._out if order.out else None, self._outputs, kept)
 
     def _code(self, target: str) -> str:
         file, _, name = (f"{target}:" if target.endswith(".py") else target).rpartition(":")
         is_module = not file.endswith(".py")
         path = files_of(file, Path.cwd()).get(file) if is_module else Path(file).expanduser().resolve()
-        if path is None:
+        if path is None or (is_module and file.startswith("hybrid.")):
             return target
         if not path.is_file():
             raise UsageError(f"{file}: no such Python file")
@@ -140,6 +145,8 @@ class _Packer:
 
     def _path(self, setting: str, flag: str, value: Path | str) -> Any:
         """What the job is given in place of a path. An `_Input` is a placeholder until we know if it fits."""
+        if url := url_of(value):
+            return url
         command, path = self._command, _located(Path(value))
         if setting in command.on_cluster or (not self._fetch and setting in ("out", *command.outputs)):
             self._order.on_head.append(setting)

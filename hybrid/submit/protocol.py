@@ -93,9 +93,9 @@ def mark(data: bytes) -> tuple[int, str]:
     return len(data), hashlib.sha256(data).hexdigest()
 
 
-Stream = Literal["out", "err", "job", "tar"]
+Stream = Literal["out", "err", "job"]
 
-_TAGGED = re.compile(r"(out|err|job|tar)([|=]) (.*)", re.DOTALL)
+_TAGGED = re.compile(r"(out|err|job)([|=]) (.*)", re.DOTALL)
 
 
 def encode_line(stream: Stream, content: bytes | dict[str, Any]) -> bytes:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet
 
+from hybrid.buckets.urls import working_path
 from tests.pipelines import workload
 
 
@@ -39,12 +40,17 @@ def marked(marker):
 
 
 class Victim:
-    def __init__(self, folder, cluster, *flags):
+    """With `s3`, its folder is in a bucket. It is then watched in its working copy, and judged from a download."""
+
+    def __init__(self, folder, cluster, *flags, s3=None):
         self.folder, self.cluster, self.flags, self.process = folder, cluster, flags, None
         self.marker = f"MARK_{uuid.uuid4().hex}"
+        self.s3, self.url = s3, s3 and f"{s3.bucket()}/out"
+        self.out = working_path(self.url) if s3 else folder / "out"
 
     def start(self):
-        command = ["run", f"{workload.__file__}:build", "--out", "out", "--address", self.cluster.address, *self.flags]
+        command = ["run", f"{workload.__file__}:build", "--out", self.url or "out", *self.flags]
+        command += ["--address", self.cluster.address]
         with (self.folder / "stdout").open("w") as results, (self.folder / "stderr").open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "hybrid", *map(str, command)],
@@ -68,11 +74,11 @@ class Victim:
 
     def events(self, kind, **wanted):
         wanted["event"] = kind
-        return [one for one in read_lines(self.folder / "out/events.jsonl") if wanted.items() <= one.items()]
+        return [one for one in read_lines(self.out / "events.jsonl") if wanted.items() <= one.items()]
 
     def finished(self):
         # A commit that a kill cut short is entered a second time, word for word.
-        entries = {json.dumps(entry): entry for entry in read_lines(self.folder / "out/ledger.jsonl")}.values()
+        entries = {json.dumps(entry): entry for entry in read_lines(self.out / "ledger.jsonl")}.values()
         return [int(Path(name).stem) for entry in entries for name in entry["files"] if name.startswith("sums/")]
 
     def wait_for(self, condition):
@@ -83,8 +89,13 @@ class Victim:
         return wait_until(is_met)
 
     def wait_for_more(self, count):
-        before = len(self.finished())
-        self.wait_for(lambda: len(self.finished()) >= before + count)
+        def entered():
+            with contextlib.suppress(FileNotFoundError):
+                return (self.out / "ledger.jsonl").read_bytes().count(b'"sums/')
+            return 0
+
+        before = entered()
+        self.wait_for(lambda: entered() >= before + count)
 
     def end(self):
         """Let it finish. Gives the inputs, and how many of them were lost, doubled, wrong and done again."""
@@ -92,6 +103,8 @@ class Victim:
         (self.folder / "partial").write_text(str(count))
         (self.folder / "partial").replace(self.folder / "enough")
         self.process.wait(300)
+        if self.s3:
+            self.out = self.s3.download(self.url, self.folder / "out")
         results = read_lines(self.folder / "stdout")
         counted = Counter(range(count))
         if "--tally" in self.flags:

@@ -90,7 +90,7 @@ def test_a_second_run_is_refused_where_there_is_no_flock(tmp_path, monkeypatch, 
     RunFolder.open(tmp_path, "p").close()
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/a", "gs://bucket", "https://host/a"])
+@pytest.mark.parametrize("url", ["ftp://host/a", "memory://a", "https://host/a", "s3://bucket/a/../b"])
 def test_a_url_is_no_folder(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match="is a URL"):

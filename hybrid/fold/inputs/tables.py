@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.access import is_file
 from hybrid.console import shortened
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MAX_CHAINS
@@ -170,7 +171,7 @@ def _add_other_columns(record: Record, cells: dict[str, str]) -> None:
 def _add_file(record: Record, name: str) -> None:
     """All the records of the file are one complex, as they are to nf-core."""
     try:
-        found = next((path for path in (record.path.parent / name, Path(name)) if name and path.is_file()), None)
+        found = next((path for path in (record.path.parent / name, Path(name)) if name and is_file(path)), None)
         if not found:
             raise UsageError("there is no such file beside the table or in the working folder")
         for chain in itertools.islice(fasta_queries(found, read_lines(found, MOST_CHARACTERS), False), MAX_CHAINS + 1):

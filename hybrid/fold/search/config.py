@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hybrid.buckets.urls import Unfetched
 from hybrid.errors import UsageError
 from hybrid.fold.msa import Pairing, PairMode, PairStrategy
 from hybrid.jobpaths import persistent_path
@@ -28,8 +29,8 @@ class SearchConfig(RunConfig):
     """Search padded MMseqs2 databases on a GPU of the search's own. It needs MMseqs2 16 or later."""
     search_only: bool = False
     """Stop at the alignments. A later run picks up from them."""
-    alignment_cache: Path | None = None
-    """The folder where runs share searched alignments; by default under ~/.cache/hybrid."""
+    alignment_cache: Unfetched[Path | None] = None
+    """The folder, on a disk or in a bucket, where runs share alignments; by default under ~/.cache/hybrid."""
     single_sequence: bool = False
     """Fold with no alignment, which costs AlphaFold2 most of its accuracy on natural proteins."""
     templates: bool = False

@@ -7,6 +7,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.access import is_file
+from hybrid.buckets.urls import url_of
 from hybrid.console import say
 from hybrid.errors import UsageError
 from hybrid.files import PARTIAL_PREFIX, lock_file, sync_files, writing
@@ -48,6 +50,8 @@ class Prebuilt:
             path = found[0]
         elif path.suffix in (".idx", ".dbtype", ".index") and path.with_suffix(".dbtype").exists():
             path = path.with_suffix("")
+        elif url_of(path) and is_file(Path(f"{path}.dbtype")):
+            raise UsageError(f"--db {path}: an MMseqs2 database is several files; in a bucket, name its folder")
         if not Path(f"{path}.dbtype").exists():
             return None
         database = cls(path.absolute())

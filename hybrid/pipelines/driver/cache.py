@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.access import here
 from hybrid.errors import HybridError
 from hybrid.files import writing
 from hybrid.pipelines.worker.outputs import Miss
@@ -37,7 +38,7 @@ class Cache:
     """`versions` has a digest of each stage that has a cache. With `force`, nothing counts as held."""
 
     def __init__(self, folder: Path, versions: Mapping[str, str], force: bool) -> None:
-        self._path, self._versions = inside(folder, CACHE).absolute(), versions
+        self._path, self._versions = here(inside(folder, CACHE)).absolute(), versions
         with writing(self._path):
             self._path.parent.mkdir(exist_ok=True)
         self.held: dict[str, set[str]] = {name: set() for name in versions}

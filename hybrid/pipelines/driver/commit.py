@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid.buckets.access import here
+from hybrid.buckets.commits import Upload
 from hybrid.console import say
 from hybrid.files import sync_files, writing
 from hybrid.pipelines.driver.cache import Cache
@@ -21,6 +23,8 @@ from hybrid.runs.outputs import inside
 from hybrid.runs.values import StoredValues
 
 _SYNC_SECONDS = 1.0
+# Between commits to a bucket: while results wait for one, and otherwise.
+_UPLOAD_SECONDS, _IDLE_UPLOAD_SECONDS = 1.0, 5.0
 # A shard is written when it is full, or after a tenth of the run so far, within these bounds.
 _SHARD_SECONDS = 5.0, 300.0
 _MOST_WAITING = 20_000
@@ -62,20 +66,25 @@ class Committer:
         self.spare: RunFolder | None = None
         """For the files of a run that was given no folder."""
         self._group: list[Done | Values] = []
+        self._unsent: list[Done | Values] = []
+        """On this machine's disk, but not yet in the bucket."""
         self._waiting: list[Done] = []
         """Inputs whose rows wait for a shard to fill."""
         self._waiting_bytes = 0
         self._cached: list[tuple[str, str, bytes]] = []
-        self._has_failed = False
+        self._has_failed = self._is_finished = False
         self._began = self._synced = self._waiting_since = time.monotonic()
 
-    def write(self, contents: Mapping[str, bytes]) -> None:
+    def write(self, contents: Mapping[str, bytes | Upload]) -> None:
         if not (folder := self._folder or self.spare):
             folder = self.spare = RunFolder.open(default_folder(self._name), self._name)
             say(f"the run was given no `out`, so the stages' files go to {folder.path}")
         had_failed, self._has_failed = self._has_failed, True
         for name, data in contents.items():
-            folder.outputs.write_artifact(name, data)
+            if isinstance(data, Upload):
+                folder.adopt(name, data)
+            else:
+                folder.outputs.write_artifact(name, data)
         self._has_failed = had_failed
 
     def save_state(self, stage: str, state: bytes) -> None:
@@ -89,7 +98,7 @@ class Committer:
         if self._folder:
             with writing(path := inside(self._folder.path, f"logs/{replica.stage}-{replica.number}.log")):
                 path.parent.mkdir(exist_ok=True)
-                if path.exists() and path.stat().st_size > _LONGEST_LOG:
+                if here(path).exists() and path.stat().st_size > _LONGEST_LOG:
                     path.replace(f"{path}.old")
                 with path.open("a", encoding="utf-8") as file:
                     file.write(text)
@@ -221,9 +230,24 @@ class Committer:
         if self._resume:
             self._resume.ledger.flush(durably=(is_due := now - self._synced >= _SYNC_SECONDS))
             self._synced = now if is_due else self._synced
-        self.ready += group
+        self._unsent += group
+        if self._send():
+            self.ready += self._unsent
+            self._unsent = []
+
+    def _send(self) -> bool:
+        """Whether all that has ended so far is in the bucket, if the folder is in one."""
+        if not (self._folder and (mirror := self._folder.mirror)):
+            return True
+        pause = _UPLOAD_SECONDS if self._unsent else _IDLE_UPLOAD_SECONDS
+        # After a failure, a local commit may be half done. Closing the folder finishes it, and sends it.
+        if self._has_failed or not (mirror.is_due(pause) or (self._is_finished and self._unsent)):
+            return False
+        mirror.commit()
+        return True
 
     def finish(self, is_complete: bool) -> None:
+        self._is_finished = True
         self.commit()
         if self._shards and self._resume and not self._has_failed:
             self._resume.ledger.flush(durably=False)

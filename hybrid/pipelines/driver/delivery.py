@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from hybrid.console import as_given
 from hybrid.pipelines.driver.commit import Committer, Done, Values
 from hybrid.pipelines.driver.outlet import Outlet
 from hybrid.pipelines.driver.recorder import Recorder
@@ -100,9 +102,9 @@ class Delivery:
         self.cut_short |= resolved.cut_short
         return done
 
-    def _write(self, contents: Mapping[str, bytes]) -> None:
+    def _write(self, contents: Mapping[str, Any]) -> None:
         if contents:
-            size = sum(len(data) + _JOB_BYTES for data in contents.values())
+            size = sum(_JOB_BYTES + (len(data) if isinstance(data, bytes) else 0) for data in contents.values())
             self.writer.submit(functools.partial(self._committer.write, contents), size)
 
     def hear(self, reply: WorkerReply) -> None:
@@ -174,7 +176,7 @@ class Delivery:
             name=done.name,
             status=resolved.status,
             values=tuple(done.values),
-            error=fault.message if fault else None,
+            error=as_given(fault.message) if fault else None,
             traceback=fault.traceback if fault else None,
             stage=resolved.stage,
             seconds=resolved.seconds,

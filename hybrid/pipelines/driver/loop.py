@@ -128,7 +128,9 @@ class _Loop:
         self._has_launched = self._cannot_deliver = self._is_stopping = False
         self.error: BaseException | None = None
         self.trace = Trace(recorder.log, recorder.now)
-        self._workers = workers = WorkerGroup(self._mailbox, graph, allocation, config.seed, session, recorder.watched)
+        self._workers = workers = WorkerGroup(
+            self._mailbox, graph, allocation, config.seed, session, recorder.watched, recorder.bucket
+        )
         self._survey = survey = Survey(graph, allocation, session, workers, recorder) if session else None
         delivery.writer.when_done = self._wake
         if delivery.outlet:

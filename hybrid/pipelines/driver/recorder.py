@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from hybrid.buckets.access import remove
+from hybrid.buckets.urls import named, public, url_of
 from hybrid.console import counted, hush_libraries, say
 from hybrid.files import JsonLines
 from hybrid.pipelines.driver.resume import Resume
@@ -51,6 +53,7 @@ class Recorder:
         self.has_read_all = False
         self.on_record: Callable[[dict[str, Any]], object] | None = None
         self.watched = resume.watched if resume else ()
+        self.bucket = url_of(folder.path) if folder else None
         self._complete_summary: dict[str, Any] | None = None
         """Set if the run has finished every one of its inputs."""
         self._summary_mode: int | None = None
@@ -71,7 +74,7 @@ class Recorder:
             # If this run is killed, the last one's summary must not stand for it.
             with contextlib.suppress(FileNotFoundError):
                 self._summary_mode = (folder.path / "summary.json").stat().st_mode
-                (folder.path / "summary.json").unlink()
+                remove(folder.path / "summary.json")
         if resume and resume.starts_again:
             self.note(resume.explanation)
 
@@ -232,7 +235,7 @@ class Recorder:
             is_complete = self.has_read_all and not any(self._counts[name] for name in ("failed", "dropped", "timeout"))
             self._complete_summary = summary if is_complete and end.ending == "finished" else None
         self._outcomes.sort(key=lambda outcome: (outcome.index is None, outcome.index or 0))
-        path = folder.path if folder else None
+        path = public(folder.path) if folder else None
         return Run(status=status, outcomes=self._outcomes, summary=summary, folder=path, history=self._history)
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
@@ -250,7 +253,7 @@ class Recorder:
             self._write_summary(self._complete_summary)
             self.note(
                 f"stale: {counted(len(stale), 'file')} of inputs that this run does not have, such as {stale[0]}; "
-                f"hybrid clean {shlex.quote(str(self._folder.path))} lists them"
+                f"hybrid clean {shlex.quote(named(self._folder.path))} lists them"
             )
         self._write_report()
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
 import re
-import shutil
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets import access
 from hybrid.console import counted, say
 from hybrid.errors import HybridError
 from hybrid.files import file_digest, writing
@@ -50,7 +49,7 @@ class Shards:
     def __init__(self, sink: Sink, folder: RunFolder, starts_again: bool) -> None:
         self._sink, self._folder = sink, folder
         place = inside(folder.path, sink.folder)
-        found = {f"{sink.folder}/{file.name}": _SHARD.fullmatch(file.name) for file in sorted(place.glob("part-*"))}
+        found = {f"{sink.folder}/{file.name}": _SHARD.fullmatch(file.name) for file in access.entries(place)}
         self._old = [name for name, match in found.items() if match]
         self._next = max((int(match[1]) + 1 for match in found.values() if match), default=0)
         if starts_again:
@@ -140,7 +139,7 @@ class Shards:
         staying = {*self._old} - (doubtful - {name for entry in entries for name in entry.files})
         self._staying += sorted(staying)
         self._adopt()
-        names = (name for name in (*staying, *self._new) if (root / name).exists())
+        names = (name for name in (*staying, *self._new) if access.is_file(root / name))
         outdated = {name for name in names if self._encoder.is_outdated(root / name)}
         if not (affected := doubtful | outdated):
             return
@@ -162,7 +161,7 @@ class Shards:
             latest.pop(entry.id, None)
             if entry.files.keys() & shards:
                 latest[entry.id] = entry
-        digests = {name: file_digest(file) for name in shards if (file := self._folder.path / name).exists()}
+        digests = {name: access.digest_of(self._folder.path / name) for name in shards}
 
         def is_kept(entry: Entry) -> bool:
             is_current = not self._old or entry.id in self._current
@@ -175,7 +174,7 @@ class Shards:
         owners.sort(key=lambda owner: owner[1][1])
         spans = [(span[1], span[2]) for _, span in owners]
         with self._fitting():
-            staged, digest = self._write([self._encoder.read(self._folder.path / name, spans)])
+            staged, digest = self._write([self._encoder.read(access.here(self._folder.path / name), spans)])
         start, total = 0, sum(count for _, count in spans)
         for entry, span in owners:
             entry.files[name], span[1], span[3] = digest, start, total
@@ -185,7 +184,7 @@ class Shards:
     def _set_aside(self, names: Sequence[str], copies: Sequence[str] = ()) -> None:
         for name in (*names, *copies):
             with writing(place := self._folder.outputs.free_place(name)):
-                (shutil.copy2 if name in copies else os.replace)(self._folder.path / name, place)
+                access.copy(self._folder.path / name, place, keep=name in copies)
         if names or copies:
             files = counted(len(names) + len(copies), "file")
             say(f"{files} in {self._sink.folder}/ had rows that this run does not give; see {self._folder.path}/kept")

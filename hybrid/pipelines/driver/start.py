@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hybrid.buckets.urls import public
 from hybrid.errors import UsageError
 from hybrid.pipelines.driver.cache import Cache
 from hybrid.pipelines.driver.commit import Committer
@@ -69,7 +70,7 @@ def start(request: Request, outlet: Outlet | None = None) -> Run:
                 status="planned",
                 outcomes=outcomes,
                 summary={},
-                folder=folder.path if folder else None,
+                folder=public(folder.path) if folder else None,
                 history=history,
             )
         return _run(replace(request, graph=graph, folder=folder), common, resume, outlet, history, stack)

@@ -87,13 +87,14 @@ class WorkerGroup:
         seed: int,
         session: Session | None,
         watched: tuple[str, ...],
+        bucket: str | None,
     ) -> None:
         imports = ImportContext.here(with_sources=session is not None and not session.is_private)
         self.sent = [name for files in imports.sources.values() for name in files]
         """The user's own files that go to the cluster's nodes."""
         self._specs = {
             spec.name: WorkerSpec.of(
-                graph, spec, imports, allocation.stages[spec.name], seed, allocation.is_cluster, watched
+                graph, spec, imports, allocation.stages[spec.name], seed, allocation.is_cluster, watched, bucket
             )
             for spec in graph.stages
         }

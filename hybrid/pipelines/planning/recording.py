@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from hybrid.buckets.access import viewed
 from hybrid.errors import UsageError
 from hybrid.pipelines.planning.service import Sample, Service
 from hybrid.runs.folder import pipeline_of
@@ -38,6 +39,11 @@ class Recording:
 
 def read_recording(folder: Path) -> Recording:
     """Of the runs in a folder, the one that did most. A resumed run may have had little left to do."""
+    with viewed(folder) as local:
+        return _best_recording(local)
+
+
+def _best_recording(folder: Path) -> Recording:
     pipeline_of(folder)
     log = folder / "events.jsonl"
     try:

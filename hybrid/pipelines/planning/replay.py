@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.urls import Unfetched
 from hybrid.cluster.machine import Machine, Node
 from hybrid.console import duration, listed, number
 from hybrid.errors import UsageError
@@ -25,7 +26,7 @@ _FEW_CALLS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig:
-    run: Positional[Path]
+    run: Positional[Unfetched[Path]]
     """The folder of a run whose times are to be replayed."""
     cpus: int | None = None
     """Cores of the machine or cluster; as in the run by default."""

@@ -17,7 +17,7 @@ from hybrid.accelerators.environment import cap_gpu_memory
 from hybrid.cluster.gpu_monitor import Sample, Sampler
 from hybrid.cluster.limits import is_short_of_memory
 from hybrid.cluster.requirements import first_problem
-from hybrid.errors import UsageError
+from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines.graph import CALLS_AT_ONCE
 from hybrid.pipelines.scheduler.messages import (
     Call,
@@ -41,6 +41,7 @@ from hybrid.runs.source import users_modules
 from hybrid.runs.writes import take_writes, watch_writes
 
 _MEMORY_SECONDS = 0.5
+_UPLOADED_BYTES = 1 << 20
 # The driver's clock starts a little before the call does.
 _STACK_AT = 0.8
 
@@ -95,6 +96,7 @@ class StageRunner:
     ) -> WorkerReply:
         resources = worker_spec.resources
         watch_writes(worker_spec.watched)
+        self._bucket = worker_spec.bucket if self._own_process else None
         self._sampler = Sampler(math.ceil(resources.gpus)) if resources.gpus else None
         self._context = Context(
             replica=replica.number,
@@ -130,6 +132,7 @@ class StageRunner:
             try:
                 with self._stack_if_hung(len(call.inputs)):
                     event.results = self._run(call, call.inputs)
+                self._upload_artifacts(event.results)
                 event.published, event.weight = self._published(), self._context.effects.weight
                 if any(
                     result.stop or result.done or (result.fault and self.role.is_source) for result in event.results
@@ -153,6 +156,21 @@ class StageRunner:
         if time.monotonic() - self._memory_checked >= _MEMORY_SECONDS:
             self._memory_checked, reply.is_short_of_memory = time.monotonic(), is_short_of_memory()
         return reply
+
+    def _upload_artifacts(self, results: Iterable[Result]) -> None:
+        """Large ones go straight to the bucket, since one machine's network would limit the whole cluster."""
+        if not self._bucket:
+            return
+        from hybrid.buckets.commits import upload
+
+        try:
+            for result in results:
+                for name, digest in (result.files or {}).items():
+                    if len(data := result.contents[name]) >= _UPLOADED_BYTES:
+                        result.contents[name] = upload(self._bucket, data, digest)
+        except HybridError as error:
+            self._context.warn(f"node {socket.gethostname()} sends its files through the driver, since {error}")
+            self._bucket = None
 
     @contextlib.contextmanager
     def _stack_if_hung(self, items: int) -> Iterator[None]:

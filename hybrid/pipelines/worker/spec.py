@@ -46,6 +46,8 @@ class WorkerSpec:
     needs: tuple[Requirement, ...]
     watched: tuple[str, ...]
     """Files that the stages name. A worker says if it writes one."""
+    bucket: str | None
+    """The run folder's URL, if it has one."""
 
     @classmethod
     def of(
@@ -57,6 +59,7 @@ class WorkerSpec:
         seed: int,
         is_cluster: bool,
         watched: tuple[str, ...],
+        bucket: str | None,
     ) -> "WorkerSpec":
         place = spec.reads_cache_of or spec.name
         is_whole = not (graph.carries_parts(place) or graph.join_of(place) or spec.reads_cache_of)
@@ -79,7 +82,7 @@ class WorkerSpec:
         )
         needs = tuple(Requirement.of(what, is_cluster) for what in spec.needs)
         try:
-            return cls(serialize(role, together=True), imports, resources, seed, needs, watched)
+            return cls(serialize(role, together=True), imports, resources, seed, needs, watched, bucket)
         except SerializationError as error:
             raise UsageError(
                 f'stage "{spec.name}" cannot be copied to a worker, because {culprit(spec.stage)} cannot be pickled '

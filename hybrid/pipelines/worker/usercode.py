@@ -38,6 +38,12 @@ def load(target: str) -> Any:
     return getattr(module, name)
 
 
+def send_to_workers(files: list[Path], folder: Path) -> None:
+    """Make the modules in `folder` importable, here and in later runs' workers."""
+    _files.update(dict.fromkeys(files, folder))
+    _add_to_path(folder)
+
+
 def _add_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         # Last, so that a neighbour called random.py does not replace the library's.
@@ -133,7 +139,7 @@ def _not_installed(files: dict[str, bytes]) -> dict[str, bytes]:
     return {name: data for name, data in files.items() if Path(name).parts[0] in differing}
 
 
-def _main_folder() -> Path | None:
+def main_folder() -> Path | None:
     """Where a notebook or a script finds the modules beside it."""
     if not (file := getattr(sys.modules["__main__"], "__file__", None)):
         return Path.cwd()
@@ -141,13 +147,13 @@ def _main_folder() -> Path | None:
 
 
 def _folders() -> set[Path]:
-    return {folder for folder in (*_files.values(), _main_folder()) if folder and folder.is_dir()}
+    return {folder for folder in (*_files.values(), main_folder()) if folder and folder.is_dir()}
 
 
 def _sources(folder: Path) -> dict[str, bytes]:
     from hybrid.pipelines.worker.imports import imported_by_main, needed_files
 
     entries = [file for file in _files if _files[file] == folder and file.is_file()]
-    entries += imported_by_main(folder) if folder == _main_folder() else ()
+    entries += imported_by_main(folder) if folder == main_folder() else ()
     files = (file for file in needed_files(entries, folder) if is_users_file(str(file)))
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}

@@ -1,10 +1,13 @@
 """The files that an XML model, such as a robot's MJCF, refers to. Finding them needs no simulator."""
 
 import contextlib
+import functools
 import itertools
 import os
 from html.parser import HTMLParser
 from pathlib import Path
+
+from hybrid.buckets.access import is_file
 
 _MOST_BYTES = 64 << 20
 _MODELS, _ASSETS = ("include", "model"), ("mesh", "texture", "hfield", "skin", "flexcomp")
@@ -35,6 +38,7 @@ def linked_files(model: Path) -> list[Path]:
     Formats and their versions differ in which folder a path is relative to, so each possible folder is tried.
     """
     found, read, references = {_plain(model): True}, dict[Path, None](), _References()
+    exists = functools.cache(is_file)
     while unread := [path for path, is_model in found.items() if is_model and path not in read]:
         for path in unread:
             read[path] = None
@@ -44,7 +48,7 @@ def linked_files(model: Path) -> list[Path]:
                 references.feed(file.read(_MOST_BYTES).decode(errors="surrogateescape"))
         for start, folder, (name, is_model) in itertools.product(read, references.folders, references.files.items()):
             relative = Path(folder, Path(name).name if references.strips_paths and not is_model else name)
-            if not relative.is_absolute() and os.path.isfile(start.parent / relative):  # noqa: PTH113
+            if not relative.is_absolute() and exists(start.parent / relative):
                 found.setdefault(_plain(start.parent / relative), is_model)
     packaged = (find_mesh(model, name) for name in references.files if name.startswith("package://"))
     return list(found | dict.fromkeys(filter(None, packaged), False))[1:]
@@ -57,7 +61,7 @@ def find_mesh(urdf: Path, name: str) -> Path | None:
     else:
         parts = Path(name.removeprefix("package://")).parts
         candidates = [folder.joinpath(*parts[n:]) for n in range(len(parts)) for folder in _plain(urdf).parents]
-    return next((_plain(path) for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113
+    return next((_plain(path) for path in candidates if is_file(path)), None)
 
 
 def _plain(path: Path) -> Path:

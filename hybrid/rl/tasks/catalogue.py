@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.buckets.urls import named
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
 from hybrid.jobpaths import as_sent
@@ -214,8 +215,8 @@ def inspect_task(source: TaskSource) -> tuple[Shapes, dict[str, Any]]:
     description = {
         "task": source.address or source.name,
         "backend": source.backend,
-        "robot": source.robot and str(as_sent(source.robot)),
-        **({"motion": str(as_sent(source.motion.path))} if source.motion else {}),
+        "robot": source.robot and named(as_sent(source.robot)),
+        **({"motion": named(as_sent(source.motion.path))} if source.motion else {}),
         "control_hertz": task.dt and round(1 / task.dt, 6),
         "observation_size": obs_size,
         "action_size": task.actions.size,

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 from hybrid.console import is_notebook, say
@@ -26,12 +27,16 @@ class Display(Protocol):
     def close(self) -> None: ...
 
 
+DISPLAY: ContextVar[Display | None] = ContextVar("display", default=None)
+"""It takes the place of the one that suits the terminal."""
+
+
 class Progress:
     """Shows `read()` from its own thread, so the driver never waits for it and a long inline call cannot stop it."""
 
     def __init__(self, read: Callable[[], "Status"]) -> None:
         self._read, self._closed = read, threading.Event()
-        self._display = _choose_display()
+        self._display = DISPLAY.get() or _choose_display()
         self._thread = threading.Thread(target=self._keep_showing, name="hybrid-progress", daemon=True)
         self._thread.start()
 

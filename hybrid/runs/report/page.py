@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.access import here
+from hybrid.buckets.urls import named
 from hybrid.console import counted, duration, shortened
 from hybrid.runs.metrics.bottleneck import judge
 from hybrid.runs.metrics.history import History, PastRun, Problem
@@ -51,7 +53,7 @@ class Subject:
 
     def rows(self, name: str) -> Iterator[dict[str, str]]:
         """Of a CSV file in the folder. A long one raises TimeoutError at the deadline, and the page then says why."""
-        for count, row in enumerate(read_rows(self.folder / name)):
+        for count, row in enumerate(read_rows(here(self.folder / name))):
             if count > _QUICK_ROWS and self.is_late:
                 raise TimeoutError
             yield row
@@ -110,7 +112,7 @@ def badge(status: str) -> Html:
 def _heading(pipeline: str, status: str, subject: Subject, runs: Sequence[PastRun]) -> Html:
     history = subject.history
     start, outcomes, verdict = history.start, history.outcomes, judge(history)
-    about = [str(subject.folder)]
+    about = [named(subject.folder)]
     if start:
         machine = f"{counted(start['cpus'], 'core')}, {counted(start['gpus'], 'GPU') if start['gpus'] else 'no GPU'}"
         about += [_date(start), machine, *(["inline executor"] if start["executor"] == "inline" else [])]
@@ -201,7 +203,7 @@ def figure_charts(history: History) -> Html:
 
 def _recorded(subject: Subject) -> Html:
     """For a pipeline with no section of its own: its figures, and the first results in its ledger."""
-    lines, ledger = [], subject.folder / "ledger.jsonl"
+    lines, ledger = [], here(subject.folder / "ledger.jsonl")
     if ledger.exists():
         with ledger.open("rb") as file:
             lines = file.read(_LEDGER_BYTES).splitlines()
@@ -254,7 +256,7 @@ def _runs(runs: Sequence[PastRun], status: str) -> Html | None:
 
 
 def _settings(folder: Path) -> Html | None:
-    if not (folder / "config.yaml").exists():
+    if not here(folder / "config.yaml").exists():
         return None
     with (folder / "config.yaml").open(encoding="utf-8", errors="replace") as file:
         text = shortened(file.read(_LONGEST_CONFIG + 1), _LONGEST_CONFIG)

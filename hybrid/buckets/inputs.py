@@ -1,0 +1,83 @@
+"""Copies of the inputs that are in a bucket. An object is downloaded again only if it has changed."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from hybrid.buckets.bucket import Bucket, BucketError, Stat, each
+from hybrid.cache import private_cache_folder
+from hybrid.console import counted, say
+from hybrid.errors import UsageError
+from hybrid.files import PARTIAL_PREFIX, lock_file, write_atomically, writing
+
+_WORTH_A_NOTICE = 64 << 20
+_MOST_FILES = 1_000_000
+
+
+def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False) -> bool:
+    """Make `path` what the object or the folder at `url` is now. False if there is neither."""
+    bucket = Bucket(url)
+    try:
+        stat = bucket.stat("")
+        listing = {"": stat} if stat else bucket.listing() if may_be_folder else {}
+        wanted = {name: stat for name, stat in listing.items() if ".hybrid" not in name.split("/")}
+        if len(wanted) > _MOST_FILES:
+            raise UsageError(f"{url} holds over {_MOST_FILES:,} files; name a folder inside it")
+        if not wanted and not path.is_file():
+            return False
+        with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
+            _remove_others(path, {path / name for name in wanted})
+            _download(bucket, path, {n: s for n, s in wanted.items() if not _is_current(path / n, s)}, quiet)
+    except BucketError as error:
+        raise UsageError(str(error)) from None
+    return bool(wanted)
+
+
+def _note(path: Path) -> Path:
+    """Where the version of a copy is written down."""
+    (folder := private_cache_folder("buckets") / "versions").mkdir(exist_ok=True)
+    return folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+def _mark(path: Path, stat: Stat) -> str:
+    status = path.stat()
+    return f"{stat.version} {status.st_size} {status.st_mtime_ns}"
+
+
+def _is_current(path: Path, stat: Stat) -> bool:
+    with contextlib.suppress(OSError):
+        return _note(path).read_text() == _mark(path, stat)
+    return False
+
+
+def _remove_others(path: Path, wanted: set[Path]) -> None:
+    if path in wanted and path.is_dir():
+        shutil.rmtree(path)
+    for file in [*path.parents, path, *path.rglob("*")]:
+        if file not in wanted and file.is_file() and not file.name.startswith(PARTIAL_PREFIX):
+            file.unlink(missing_ok=True)
+
+
+def _download(bucket: Bucket, path: Path, wanted: dict[str, Stat], quiet: bool) -> None:
+    def download(name: str) -> None:
+        if not (partial := bucket.download(name, path / name)):
+            raise UsageError(f"{path / name} was deleted while it was being read")
+        # A large file is known by its date, which must be the same on each machine.
+        os.utime(partial, (partial.stat().st_mtime, wanted[name].modified))
+        # What is written to it would never reach the bucket.
+        partial.chmod(0o444)
+        partial.replace(path / name)
+        write_atomically(_note(path / name), _mark(path / name, wanted[name]), sync=False)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    size, free = sum(stat.size for stat in wanted.values()), shutil.disk_usage(path.parent).free
+    if size > free:
+        raise UsageError(
+            f"{bucket.url} needs {size / 1e9:,.1f} GB, and the cache's disk has {free / 1e9:,.1f} GB free: "
+            "set HYBRID_CACHE to a folder on a larger one"
+        )
+    if size > _WORTH_A_NOTICE:
+        say(f"downloading {bucket.url}: {counted(len(wanted), 'file')}, {size / 1e9:,.1f} GB", quiet)
+    each(download, wanted)

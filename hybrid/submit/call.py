@@ -1,0 +1,141 @@
+"""A call of `Pipeline.run` that is made on a cluster's head node: what is sent, what runs there, and what comes back.
+
+The call is a pickle, as the cluster runs the sender's code anyway. The answer is not: the sender runs none of its.
+"""
+
+import dataclasses
+import io
+import json
+import linecache
+import os
+import pickle
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from hybrid.buckets.urls import named
+from hybrid.errors import HybridError, UsageError
+from hybrid.files import write_atomically
+from hybrid.pipelines import Command, Interrupted, Outcome, Pipeline, RunConfig
+from hybrid.pipelines.worker.imports import imported_by_main, needed_files
+from hybrid.pipelines.worker.usercode import main_folder, send_to_workers
+from hybrid.runs import codec
+from hybrid.runs.progress.display import DISPLAY
+from hybrid.runs.progress.status import Status
+
+STATUS = "hybrid status: "
+"""It begins a line of stdout that the sender draws as progress."""
+
+
+@dataclass(frozen=True)
+class Call:
+    pipeline: Pipeline
+    items: list[Any]
+    shared: Any
+    time_limit: float | None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes what a resumed run needs of a notebook, and the files that the call names."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.classes: dict[str, type] = {}
+        self.sources: dict[str, list[str]] = {}
+        self.files: dict[Path, None] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Path) and value.is_file():
+            self.files[value] = None
+            return Path, (os.path.relpath(value),)
+        if isinstance(value, type) and value.__module__ == "__main__":
+            self.classes[value.__qualname__] = value
+        if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
+            self.sources[value.__code__.co_filename] = linecache.getlines(value.__code__.co_filename)
+        return super().reducer_override(value)
+
+
+def packed(call: Call) -> tuple[bytes, list[Path]]:
+    """With the files that must go with it."""
+    folder = main_folder()
+    modules = needed_files(imported_by_main(folder), folder) if folder else []
+    pickler = _Pickler(body := io.BytesIO())
+    try:
+        pickler.dump(call)
+        pickler.dump((dict(pickler.classes), dict(pickler.sources)))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(f"the pipeline or an item cannot be pickled ({error}): make such things in setup()") from None
+    head = {
+        "python": _python(),
+        "folder": folder and os.path.relpath(folder),
+        "modules": [*map(os.path.relpath, modules)],
+    }
+    return f"{json.dumps(head)}\n".encode() + body.getvalue(), [*modules, *pickler.files]
+
+
+def _python() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def _unpacked(file: Any) -> Call:
+    head = json.loads(file.readline())
+    if head["python"] != _python():
+        raise UsageError(f"the cluster has Python {_python()}, and the sender {head['python']}: use the same")
+    if head["folder"]:
+        send_to_workers([Path(name).resolve() for name in head["modules"]], Path(head["folder"]).resolve())
+    unpickler = pickle.Unpickler(file)
+    try:
+        call, (classes, sources) = unpickler.load(), unpickler.load()
+    except ImportError as error:
+        raise UsageError(f"the head node lacks a package ({error}): install it there, or name it in pip=") from None
+    vars(sys.modules["__main__"]).update(classes)
+    linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
+    return call  # type: ignore[no-any-return]
+
+
+class _Relay:
+    def show(self, status: Status) -> float:
+        print(f"\n{STATUS}{json.dumps(codec.encode(status))}\n", end="", flush=True)
+        return min(max(1.0, status.seconds / 100), 30.0)
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallConfig(RunConfig):
+    answer: Path
+
+
+def _run(config: CallConfig) -> int:
+    common = RunConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(RunConfig)})
+    DISPLAY.set(_Relay())
+    code = 0
+    try:
+        call = _unpacked(sys.stdin.buffer)
+        try:
+            run = call.pipeline.run(call.items, common, shared=call.shared, time_limit=call.time_limit)
+        except Interrupted as interrupt:
+            run, code = interrupt.run, 130
+        data = codec.dumps({"status": run.status, "summary": run.summary})
+        data += b"".join(_outcome(outcome, named(config.out)) for outcome in run.outcomes)
+    except HybridError as error:
+        code = 2 if isinstance(error, UsageError) else 1
+        data = codec.dumps({"error": str(error), "notes": getattr(error, "__notes__", [])})
+    write_atomically(config.answer, data)
+    return code
+
+
+def _outcome(outcome: Outcome, out: str) -> bytes:
+    try:
+        return codec.dumps(outcome)
+    except codec.NotPlainError as error:
+        advice = f"return plain data, or write files to {out} with Artifacts"
+        raise UsageError(f"the results of {outcome.name} cannot be sent back, because {error}: {advice}") from None
+
+
+COMMAND = Command(config=CallConfig, run=_run, outputs=["answer"])
