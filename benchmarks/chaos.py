@@ -28,7 +28,7 @@ from tests.buckets.server import S3
 from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until
 
-ROUND = ["worker"] * 42 + ["node"] * 3 + ["driver"] * 5
+ROUND = ["worker"] * 45 + ["node"] * 2 + ["driver"] * 3
 SHAPES = [{"cpus": 2}, {"cpus": 2}, {"cpus": 1, "gpus": 1}]
 
 

@@ -40,6 +40,23 @@ def here(path: Any) -> Path:
     return Path(path)
 
 
+def is_remote(path: Path) -> bool:
+    """Whether reading this file of an open run folder takes a download."""
+    return bool(_find(path)) and not path.exists()
+
+
+def prefetch(paths: Iterable[Path]) -> None:
+    from hybrid.buckets.bucket import each
+
+    each(here, paths)
+
+
+def release(path: Path) -> None:
+    """A file that nobody holds open, which the working copy may drop once it is in the bucket."""
+    if found := _find(path):
+        found[0].touch(found[1])
+
+
 def is_file(path: Path) -> bool:
     return found[0].has(found[1]) if (found := _find(path)) else os.path.isfile(here(path))  # noqa: PTH113
 

@@ -16,8 +16,11 @@ _WORTH_A_NOTICE = 64 << 20
 _MOST_FILES = 1_000_000
 
 
-def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False) -> bool:
-    """Make `path` what the object or the folder at `url` is now. False if there is neither."""
+def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False, version: str | None = None) -> bool:
+    """Make `path` what the object or the folder at `url` is now. False if there is neither.
+
+    With `version`, which is another copy's, anything else is refused.
+    """
     bucket = Bucket(url)
     try:
         stat = bucket.stat("")
@@ -25,6 +28,8 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False)
         wanted = {name: stat for name, stat in listing.items() if ".hybrid" not in name.split("/")}
         if len(wanted) > _MOST_FILES:
             raise UsageError(f"{url} holds over {_MOST_FILES:,} files; name a folder inside it")
+        if version and version != _joined({name: stat.version for name, stat in wanted.items()}):
+            raise UsageError("it has changed since the run began")
         if not wanted and not path.is_file():
             return False
         with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
@@ -33,6 +38,17 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False)
     except BucketError as error:
         raise UsageError(str(error)) from None
     return bool(wanted)
+
+
+def version_of(path: Path) -> str:
+    """Of a copy, by the objects that it was made from."""
+    files = {"": path} if path.is_file() else {str(file.relative_to(path)): file for file in path.rglob("*")}
+    notes = {name: _note(file) for name, file in files.items() if file.is_file()}
+    return _joined({name: note.read_text().split()[0] for name, note in notes.items() if note.exists()})
+
+
+def _joined(versions: dict[str, str]) -> str:
+    return hashlib.sha256(ascii(sorted(versions.items())).encode()).hexdigest()
 
 
 def _note(path: Path) -> Path:

@@ -5,15 +5,19 @@ downloaded only when they are needed, and dropped again. So removals are told to
 """
 
 import contextlib
+import itertools
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from hybrid.buckets.bucket import Bucket, BucketError, each
 from hybrid.buckets.commits import UPLOADS, CommitLog, Record, Upload
 from hybrid.buckets.view import Object, View, stamp
+from hybrid.console import say
 from hybrid.files import PARTIAL_PREFIX, SOFT_SUFFIX
 
 LOGS = ("ledger.jsonl", "events.jsonl", "written.jsonl", ".hybrid/copied.jsonl")
@@ -21,6 +25,7 @@ LOGS = ("ledger.jsonl", "events.jsonl", "written.jsonl", ".hybrid/copied.jsonl")
 # These change in place, and no ledger entry counts on them. Each is sent again after as long as this rate would take.
 _UNHURRIED, _UNHURRIED_RATE, _UNHURRIED_SECONDS = ("logs/", "tensorboard/", ".hybrid/cache-"), 1e6, 10.0
 _NEVER_SENT = (".lock", f".lock{SOFT_SUFFIX}", ".hybrid/commit.json")
+_OURS = (*LOGS, "report.html")
 _DROPPED_AFTER_SECONDS = 60.0
 _RECORDS_IN_A_BASE, _LOG_BYTES_FOR_A_RECORD = 256, 256 << 10
 
@@ -98,12 +103,25 @@ class Mirror(View):
             if not (record.uploads or record.removed or record.appended):
                 return
             self._next = Record(self._owner)
+        self._keep_edits(record)
         self._log.append(record)
         self._since_base += 1
         self._publish(record)
 
+    def _keep_edits(self, record: Record) -> None:
+        """Of the objects that it replaces or removes, those that somebody has changed during this run."""
+        names = [name for name in (*record.uploads, *record.removed) if name in self._versions and name not in _OURS]
+        for name, stat in zip(names, each(self.bucket.stat, names), strict=True):
+            upload = Upload(uuid.uuid4().hex, digest="")
+            if stat and stat.version != self._versions[name] and self.bucket.copy(name, f"{UPLOADS}/{upload.name}"):
+                with self._lock:
+                    place = next(p for n in itertools.count(1) if not self.has(p := f"kept/{n}/{name}"))
+                    self._add(place, Object(upload=upload))
+                record.uploads[place] = upload
+                say(f"warning: {self.path / name} may have been edited, so it is kept as {self.path / place}")
+
     def _changed(self, is_last: bool) -> Iterator[str]:
-        now = time.monotonic()
+        now, open_files = time.monotonic(), {file.path for file in psutil.Process().open_files()}
         for folder, _, files in os.walk(self.path):
             prefix = f"{folder}/".removeprefix(f"{self.path}/")
             for file in () if prefix == ".hybrid/staged/" else files:
@@ -112,22 +130,26 @@ class Mirror(View):
                 with contextlib.suppress(FileNotFoundError), self._lock:
                     found = stamp(os.stat(f"{folder}/{file}"))  # noqa: PTH116
                     if found == self._copies.get(name):
-                        self._drop_if_unused(name, now)
+                        self._drop_if_unused(name, now, open_files)
                         continue
                     pause = max(_UNHURRIED_SECONDS, found[1] / _UNHURRIED_RATE) * name.startswith(_UNHURRIED)
                     if not is_last and now < self._sent.get(name, -pause) + pause:
                         continue
-                    self._used[name] = now
                 yield name
 
-    def _drop_if_unused(self, name: str, now: float) -> None:
+    def _drop_if_unused(self, name: str, now: float, open_files: set[str]) -> None:
         """So that this machine's disk need not hold the run."""
-        is_kept = "/" not in name or name.startswith((*_UNHURRIED, *LOGS, "state/"))
+        is_kept = (
+            "/" not in name or name.startswith((*_UNHURRIED, *LOGS, "state/")) or f"{self.path}/{name}" in open_files
+        )
         if not is_kept and now - self._used.get(name, now) > _DROPPED_AFTER_SECONDS:
             (self.path / name).unlink()
             del self._copies[name], self._used[name]
-            with contextlib.suppress(KeyError):
-                del self._sent[name]
+            self._sent.pop(name, None)
+            # A folder for each input would slow every search for changes.
+            if "/" in (folder := name.rpartition("/")[0]) and now - self._used[folder] > _DROPPED_AFTER_SECONDS:
+                with contextlib.suppress(OSError):
+                    (self.path / folder).rmdir()
 
     def _upload(self, name: str, size: int | None = None) -> None:
         try:
@@ -174,6 +196,7 @@ class Mirror(View):
             if not self.bucket.copy(f"{UPLOADS}/{upload.name}", name) or not (stat := self.bucket.stat(name)):
                 raise BucketError(f"{self.bucket.url}: another run has taken over this folder, or it was deleted")
             with self._lock:
+                self._versions[name] = stat.version
                 if (found := self._objects.get(name)) and found.upload == upload:
                     found.version, found.upload = stat.version, None
                     self._next.digests[name] = stat.version, upload.digest
@@ -186,8 +209,8 @@ class Mirror(View):
             digests = {
                 name: (one.version, one.digest) for name, one in self._objects.items() if one.version and one.digest
             }
-        if is_closed:
-            # What workers uploaded for results that were not used.
-            each(self.bucket.delete, [f"{UPLOADS}/{name}" for name in self.bucket.listing(UPLOADS)])
+        # What workers uploaded for results that were not used. The record then proves that they are no other run's.
+        unused = [f"{UPLOADS}/{name}" for name in (self.bucket.listing(UPLOADS) if is_closed else ())]
         self._log.append(Record(self._owner, digests=digests, is_base=True, is_closed=is_closed))
+        each(self.bucket.delete, unused)
         self._since_base = 0

@@ -85,6 +85,16 @@ def named(path: object) -> str:
     return url_of(path) or str(path)
 
 
+def in_same_bucket(url: str, file: Path) -> bool:
+    """A file may be a stranger's, so what it names is fetched only from the bucket that the user named."""
+    return url.split("/")[:3] == named(file).split("/")[:3]
+
+
+def unnamed(name: str) -> str:
+    """The path of what `named` gave for an input."""
+    return str(input_path(name)) if name.startswith(tuple(f"{scheme}://" for scheme in DRIVERS)) else name
+
+
 def public(path: Path) -> Path:
     """What a caller gets for a run folder. For one in a bucket it is a `UPath`, which reads the bucket itself."""
     if not (url := url_of(path)):

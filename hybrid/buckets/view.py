@@ -43,6 +43,9 @@ class View:
         self._copies: dict[str, Stamp] = {}
         """The local files that equal the bucket's."""
         self._used: dict[str, float] = {}
+        """When a file or its folder was last asked for. One that never was is the user's own, and stays."""
+        self._versions: dict[str, str] = {}
+        """Of each object in its place."""
         self._leftovers: list[str] = []
         digests: dict[str, tuple[str, str]] = {}
         for record in records:
@@ -55,6 +58,7 @@ class View:
             if name.startswith(f"{UPLOADS}/"):
                 self._leftovers.append(name)
             elif not name.startswith((f"{COMMITS}/", HEARTBEAT)):
+                self._versions[name] = stat.version
                 version, digest = digests.get(name, (None, None))
                 self._add(name, Object(stat.version, digest if version == stat.version else None))
         for last in records[-1:]:
@@ -75,6 +79,10 @@ class View:
             name, _, child = name.rpartition("/")
             self._children[name].add(child)
 
+    def touch(self, name: str) -> None:
+        with self._lock:
+            self._used[name] = self._used[name.rpartition("/")[0]] = time.monotonic()
+
     def has(self, name: str) -> bool:
         return name in self._objects or (self.path / name).is_file()
 
@@ -92,7 +100,7 @@ class View:
     def fetch(self, name: str) -> None:
         path = self.path / name
         with self._lock:
-            self._used[name] = time.monotonic()
+            self.touch(name)
             if path.exists() or not (places := self._places(name)):
                 return
         if not (partial := next(filter(None, (self.bucket.download(place, path) for place in places)), None)):
@@ -111,7 +119,7 @@ class View:
 
     def digest(self, name: str) -> str | None:
         with self._lock:
-            self._used[name] = time.monotonic()
+            self.touch(name)
             found, was_absent = self._objects.get(name), not (self.path / name).exists()
         if was_absent and found and found.digest:
             return found.digest

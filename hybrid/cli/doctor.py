@@ -35,6 +35,7 @@ _EXTRAS = {
     "relax": "--relax",
     "motrix": "--backend motrix",
     "cluster": "hybrid submit",
+    "cloud": "s3:// and gs://",
 }
 # The essential libraries that have native code, each with the extra that installs it.
 _LIBRARIES = {

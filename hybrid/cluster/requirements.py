@@ -24,30 +24,36 @@ class Requirement:
     mark: tuple[int, ...] | None = None
     digest: str | None = None
     """Of the file where the driver is. Other weights, or another version of a database, would give other results."""
-    url: str | None = None
-    """Where a node can get it."""
+    source: tuple[str, str] | None = None
+    """The URL that a node can get it from, and the version that the driver has."""
 
     @classmethod
     def of(cls, what: Path | str, is_cluster: bool) -> "Requirement":
         if isinstance(what, str):
             return cls(what)
+        if url := url_of(what):
+            from hybrid.buckets.inputs import version_of
+
+            return cls(what, source=(url, version_of(what)))
         if not what.is_file():
-            return cls(what.absolute(), url=url_of(what))
+            return cls(what.absolute())
         mark = _mark(what)
         digest = _digest(what, mark) if is_cluster else None
-        return cls(what.absolute(), what.stat().st_size, mark, digest, url_of(what))
+        return cls(what.absolute(), what.stat().st_size, mark, digest)
 
     def problem(self) -> str | None:
         """What is wrong with it on this node."""
         if isinstance(self.what, str):
             return None if shutil.which(self.what) else f"has no program {self.what} on its PATH: install it there"
-        if self.url and not (self.what.is_file() and _mark(self.what) == self.mark):
-            from hybrid.buckets.inputs import fetch
+        if self.source:
+            from hybrid.buckets.inputs import fetch, version_of
 
+            url, version = self.source
             try:
-                fetch(self.url, self.what, quiet=True)
-            except HybridError as error:
-                return f"cannot get its copy of {self.url} ({error}): give it the driver's keys and HYBRID_CACHE"
+                if version_of(self.what) != version:
+                    fetch(url, self.what, quiet=True, version=version)
+            except (HybridError, OSError) as error:
+                return f"cannot get its copy of {url}: {error}"
         if not os.access(self.what, os.R_OK):
             return f"cannot read {self.what}: copy or mount it there, at the same path"
         if self.size is not None and (size := self.what.stat().st_size) != self.size:

@@ -23,17 +23,23 @@ class Copied:
             with self._path.open("rb") as file:
                 self._records = {record["source"]: record for record in map(json.loads, file)}
 
-    def find(self, source: object) -> dict[str, Any] | None:
-        """The row that was made of `source`, if its files are still as they were written."""
-        record = self._records.get(content_id([VERSION, source])) if self._records else None
+    def source(self, stored: Iterable[str], settings: object) -> str:
+        """An id for all that a query's copies are made of."""
+        if not self._folder.mirror:
+            return ""
+        return content_id([VERSION, [digest_of(self._folder.path / name) for name in stored], settings])
+
+    def find(self, source: str) -> dict[str, Any] | None:
+        """The `row` and the `files` that were made of it, if those are still as they were written."""
+        record = self._records.get(source)
         if not record or any(digest_of(self._folder.path / name) != mark for name, mark in record["files"].items()):
             return None
         self._folder.outputs.claim(record["files"])
-        return dict(record["row"])
+        return record
 
-    def add(self, source: object, row: dict[str, Any], names: Iterable[str]) -> None:
+    def add(self, source: str, row: dict[str, Any], names: Iterable[str]) -> None:
         if self._folder.mirror:
             files = {name: digest_of(self._folder.path / name) for name in names}
             self._path.parent.mkdir(exist_ok=True)
             with contextlib.closing(JsonLines(self._path)) as log:
-                log.append({"source": content_id([VERSION, source]), "row": row, "files": files})
+                log.append({"source": source, "row": row, "files": files})

@@ -92,9 +92,12 @@ class Results:
     def succeed(self, query: Query, slot: Slot, values: Iterable[Summary | Relaxation], relax: bool) -> None:
         config = self._config
         naming = [query.id, query.header, query.chains, query.starts, query.pair]
-        source = [naming, slot.outputs, list(values), relax, config.search_only, config.keep_models, config.mmcif]
-        if cells := self._copied.find(source):
-            self._rows[query.id] = Row(**cells)
+        settings = [relax, config.search_only, config.keep_models, config.mmcif]
+        source = self._copied.source([slot.alignment, slot.outputs, slot.relaxed], [naming, list(values), settings])
+        if copied := self._copied.find(source):
+            self._rows[query.id] = Row(**copied["row"])
+            if not config.search_only:
+                self._sweep(query, {*copied["files"]})
             return
         self._written = []
         self._rows[query.id] = row = self._copy(query, slot, values, relax)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gzip
 import io
+import itertools
 import json
 import zipfile
 import zlib
@@ -158,15 +159,22 @@ class Store:
 
     def _find(self, *names: str) -> bytes | None:
         names = tuple(name for name in distinct(names) if not self._force or name in self._renewed)
-        paths = [self.folder / name for name in names] + [self._shared(name) for name in names if self._cache]
-        return next(filter(None, map(_unpack, paths)), None)
+        return next(filter(None, itertools.chain(map(self.read, names), map(self._cached, names))), None)
+
+    def _cached(self, name: str) -> bytes | None:
+        try:
+            return _unpack(self._shared(name)) if self._cache else None
+        except HybridError as error:
+            say(f"warning: this run goes on without the alignment cache: {error}")
+            self._cache = None
+            return None
 
     def share(self, slot: Slot) -> None:
         """Copy what was searched for a query to the cache."""
         names = [*slot.chains.values(), *slot.templates.values(), *filter(None, [slot.pairs])]
         self._renewed.update(names if self._force else ())
         for name in names if self._cache and self._can_share else ():
-            if (self._force or _unpack(self._shared(name)) is None) and self.read(name):
+            if (self._force or self._cached(name) is None) and self._cache and self.read(name):
                 try:
                     self._give(self._shared(name), here(self.folder / name).read_bytes())
                 except HybridError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.buckets.access import here
-from hybrid.buckets.urls import Local, Unfetched, is_url, named
+from hybrid.buckets.urls import Local, Unfetched, in_same_bucket, is_url, named
 from hybrid.errors import UsageError
 from hybrid.pipelines import Positional, build_config
 from hybrid.registry import companions
@@ -84,10 +84,9 @@ class Evaluation:
 
 
 def _stored_file(run: Path, info: dict[str, Any], name: str) -> Path | None:
-    """A policy may be a stranger's, so no bucket is asked but the one that it is in."""
     if not is_url(stored := info.get(name)):
         return Path(stored) if stored else None
-    if str(stored).split("/")[:3] != named(run).split("/")[:3]:
+    if not in_same_bucket(str(stored), run):
         raise UsageError(
             f"{named(run)} has its {name} in a bucket; to get it, pass --{name} {shlex.quote(str(stored))}"
         )

@@ -1,5 +1,6 @@
 """`train`: from a config to a run folder with a policy in it."""
 
+import contextlib
 import json
 import platform
 import sys
@@ -8,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hybrid.buckets.access import is_file
+from hybrid.buckets.access import is_file, viewed
 from hybrid.buckets.urls import public
 from hybrid.errors import HybridError, UsageError
 from hybrid.extras import require_extra
@@ -82,6 +83,12 @@ def train(task: str | type[Task] | RLConfig, **options: Any) -> Training:
     require_extra("rl", "torch", "onnx", "onnxruntime", "safetensors", "tensorboard")
     given = vars(task) if isinstance(task, RLConfig) else {"task": task.__name__ if isinstance(task, type) else task}
     config = build_config(RLConfig, given | options | {"set": as_assignments((given | options).get("set", ()))})
+    # In a bucket, the last commit may not have been published.
+    with viewed(config.out, ()) if config.out else contextlib.nullcontext() as out:
+        return _train(task, replace(config, out=out))
+
+
+def _train(task: str | type[Task] | RLConfig, config: RLConfig) -> Training:
     source = find_task(task if isinstance(task, type) else config.task, config.backend, config.robot)
     source = source.given(_choices(config, source), config.motion)
     source = replace(source, flattens_images=_has_no_encoder(config.out, source.name))

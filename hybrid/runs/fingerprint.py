@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from hybrid.buckets.urls import named
 from hybrid.runs import columnar
 from hybrid.runs.config import common_fields
 from hybrid.runs.watched import file_marks
@@ -131,7 +132,7 @@ class Digest:
             return self._members(value)
         if isinstance(value, Path):
             self.notice(value)
-            return "path", [str(value), *self.contents(value)]
+            return "path", [named(value), *self.contents(value)]
         if numpy and kind is numpy.ndarray and not value.dtype.hasobject:
             return "array", [str(value.dtype), value.shape, value.tobytes()]
         if isinstance(value, type) and (tag := tag_of(value)):

@@ -71,8 +71,8 @@ def saved_state(folder: Path, stage: str) -> bytes | None:
 class RunFolder:
     """An open run folder, for a pipeline that writes files of its own. It is locked until `close`.
 
-    For a folder in a bucket, `path` is a working copy. All that is written there is uploaded, but a file may be gone
-    from it a minute later, and an earlier run's files are not in it.
+    For a folder in a bucket, `path` is a working copy. What is written there is uploaded, but an earlier run's files
+    are not in it, and one from `write` may be gone a minute later. So replace files whole, and do not append to them.
 
     >>> from hybrid.pipelines import Pipeline
     >>> with RunFolder.open("runs/lengths", "lengths") as folder:

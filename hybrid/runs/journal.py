@@ -9,6 +9,7 @@ import shutil
 import uuid
 from pathlib import Path
 
+from hybrid.buckets.access import release
 from hybrid.files import JsonLines, sync_files, write_atomically, writing
 from hybrid.runs.ledger import LEDGER, Entry, Ledger
 from hybrid.runs.outputs import INTERNAL, inside
@@ -54,6 +55,7 @@ def _publish(folder: Path, moves: dict[str, str]) -> None:
         source, target = inside(folder, f"{_STAGED}/{staged}"), inside(folder, name)
         with writing(target):
             if source.exists():
+                release(target)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if target.exists():
                     shutil.copymode(target, source)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from hybrid.buckets.access import digest_of
 from hybrid.files import JsonLines
 
 LEDGER = "ledger.jsonl"
+_READ_AHEAD = 31
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,12 @@ class Ledger:
         self._reader.seek(self._replaced[key][-back] if back else self._places[key])
         entry = _parse(self._reader.readline())
         return entry if entry and entry.id == input_id else None
+
+    def following(self, entry: Entry) -> list[Entry]:
+        """It, and the few that were entered next. A resumed run is likely to ask for them in about that order."""
+        if not (self._reader and self.find(entry.id)):
+            return [entry]
+        return [entry, *filter(None, map(_parse, itertools.islice(self._reader, _READ_AHEAD)))]
 
     def changed_artifact(self, entry: Entry) -> str | None:
         """One of its files that is no longer as the run left it."""

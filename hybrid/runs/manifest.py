@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hybrid.buckets.urls import unnamed
 from hybrid.errors import UsageError
 from hybrid.files import write_atomically
 from hybrid.runs import source
@@ -97,7 +98,7 @@ class Manifest:
         if self.running_since is not None and self.versions and (folder / "events.jsonl").exists():
             start, end = self.running_since, (folder / "events.jsonl").stat().st_mtime + _LOG_DELAY_SECONDS
             for name in filter(self.may_have_written, files):
-                if start <= os.stat(name).st_ctime <= end:  # noqa: PTH116
+                if start <= os.stat(unnamed(name)).st_ctime <= end:  # noqa: PTH116
                     self.accept_write(name, files[name])
 
     def may_have_written(self, name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hybrid.buckets.access import here
+from hybrid.buckets.access import here, release
 from hybrid.files import writing
 from hybrid.runs import codec
 from hybrid.runs.journal import staging_path
@@ -49,6 +49,7 @@ class StoredValues:
             return {}
         path = inside(self._folder, name := f"{INTERNAL}/results/{input_id}")
         with writing(path):
+            release(path)
             path.parent.mkdir(exist_ok=True)
             self._staged.replace(path)
         return {name: self._hash.hexdigest()}

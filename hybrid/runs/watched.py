@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hybrid.buckets.urls import named
 from hybrid.files import file_digest
 from hybrid.runs.outputs import OWN_NAMES
 
 Snapshot = dict[str, str]
-"""A mark for each file, by its path. A large folder has one mark for all of its files."""
+"""A mark for each file, by its path or its URL. A large folder has one mark for all of its files."""
 
 EMPTY_FILE = hashlib.sha256().hexdigest()
 _HASHED_WHOLE, _HASHED_IN_A_FOLDER = 64 << 20, 256 << 20
@@ -60,7 +61,7 @@ class Watcher:
         found: Snapshot = {}
         for name in map(os.path.expanduser, names):
             if os.path.isfile(name):  # noqa: PTH113 - Unlike Path's, it takes any text.
-                found[name] = _mark(Path(name))
+                found[named(name)] = _mark(Path(name))
             elif os.path.isdir(name) and not any(path.is_relative_to(Path(name).resolve()) for path in self._busy):  # noqa: PTH112
                 found |= self._folder(name)
         return found
@@ -103,8 +104,8 @@ def _mark(path: Path) -> str:
 def _marks(folder: str, files: dict[Path, os.stat_result]) -> Snapshot:
     small = sum(status.st_size for status in files.values() if status.st_size <= _HASHED_WHOLE)
     if small <= _HASHED_IN_A_FOLDER and len(files) <= _LISTED_IN_A_FOLDER:
-        return {str(path): _mark(path) for path in files}
-    dates = {str(path): f"{status.st_size} {status.st_mtime_ns}" for path, status in files.items()}
+        return {named(path): _mark(path) for path in files}
+    dates = {named(path): f"{status.st_size} {status.st_mtime_ns}" for path, status in files.items()}
     if len(files) <= _LISTED_IN_A_FOLDER:
         return dates
-    return {folder: hashlib.sha256(ascii(dates).encode()).hexdigest()}
+    return {named(folder): hashlib.sha256(ascii(dates).encode()).hexdigest()}

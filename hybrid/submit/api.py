@@ -46,7 +46,7 @@ def run(
     """`Pipeline.run` on a cluster that shares no disk with this machine. Progress is shown here, and Ctrl-C stops it.
 
     Args:
-        pipeline: It is sent with the modules beside the notebook that it uses, and each file that it has as a `Path`.
+        pipeline: It is sent with the modules beside the notebook that it uses, and what it has as a `Path`.
         items: At most a million. They are read now, and sent in the same way.
         address: The URL of the cluster's dashboard.
         name, send, env, pip, insecure: As the flags of `hybrid submit`.

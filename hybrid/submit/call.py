@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from hybrid.buckets.urls import named
+from hybrid.data.listing import RemoteFile
 from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
 from hybrid.pipelines import Command, Interrupted, Outcome, Pipeline, RunConfig
@@ -26,6 +27,7 @@ from hybrid.pipelines.worker.usercode import main_folder, send_to_workers
 from hybrid.runs import codec
 from hybrid.runs.progress.display import DISPLAY
 from hybrid.runs.progress.status import Status
+from hybrid.runs.secrets import looks_secret
 
 STATUS = "hybrid status: "
 """It begins a line of stdout that the sender draws as progress."""
@@ -49,7 +51,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: dict[Path, None] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Path) and value.is_file():
+        if isinstance(value, RemoteFile) and (name := _secret_option(value.storage_options)):
+            raise UsageError(
+                f"files(…, {name}=…) is a secret, and Ray would keep it on every node: give them their own"
+            )
+        if isinstance(value, Path) and value.exists():
+            if Path.cwd().is_relative_to(value.resolve()):
+                raise UsageError(f"the pipeline has the Path {value}, which holds the working folder; name its files")
             self.files[value] = None
             return Path, (os.path.relpath(value),)
         if isinstance(value, type) and value.__module__ == "__main__":
@@ -57,6 +65,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
             self.sources[value.__code__.co_filename] = linecache.getlines(value.__code__.co_filename)
         return super().reducer_override(value)
+
+
+def _secret_option(options: dict[str, Any]) -> str | None:
+    for name, value in options.items():
+        if looks_secret(name, str(value)) or (isinstance(value, dict) and _secret_option(value)):
+            return name
+    return None
 
 
 def packed(call: Call) -> tuple[bytes, list[Path]]:

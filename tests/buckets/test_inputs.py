@@ -1,6 +1,7 @@
 """Inputs in a bucket, and the three pipelines with theirs and their outputs there."""
 
 import csv
+import gzip
 import io
 import json
 import shutil
@@ -15,7 +16,7 @@ from hybrid import UsageError
 from hybrid.buckets import bucket as requests
 from hybrid.cli.main import main
 from hybrid.cluster.requirements import Requirement
-from hybrid.pipelines import build_config
+from hybrid.pipelines import Pipeline, build_config
 from tests.buckets.test_runs import INLINE, downloads
 from tests.cluster.users import CSPB, ROOT, TETRAHEDRON
 from tests.fold.conftest import checkpoint  # noqa: F401
@@ -80,12 +81,70 @@ def test_without_the_extra_one_line_gives_the_install_command(bucket, monkeypatc
     assert capsys.readouterr().err == 'error: s3fs is not installed: run pip install ".[cloud]" in hybrid\'s checkout\n'
 
 
-def test_a_node_downloads_what_a_stage_needs(s3, bucket):
-    need = Requirement.of(copy_of(s3.put(f"{bucket}/db", "right")), is_cluster=True)
+@pytest.mark.parametrize("name", ["db", "db/part"])
+def test_a_node_downloads_what_a_stage_needs_but_only_the_drivers_version(s3, bucket, name):
+    file = copy_of(s3.put(f"{bucket}/db/part", "right"))
+    need = Requirement.of(copy_of(f"{bucket}/{name}"), is_cluster=True)
     shutil.rmtree("cache")
-    assert (need.problem(), need.what.read_text()) == (None, "right")
-    s3.put(f"{bucket}/db", "wrong")
-    assert "has another" in need.problem()
+    assert (need.problem(), file.read_text()) == (None, "right")
+    s3.put(f"{bucket}/db/part", "wrong")
+    assert (need.problem(), file.read_text()) == (None, "right")
+    shutil.rmtree("cache")
+    assert "has changed since the run began" in need.problem()
+
+
+@dataclass
+class Join:
+    suffix: Path
+
+    def __call__(self, file):
+        return file.read_text() + (self.suffix / "end").read_text()
+
+
+def test_inputs_and_a_stages_files_are_known_by_their_urls_on_any_machine(s3, bucket, move):
+    def run(**edits):
+        for name, text in edits.items():
+            s3.put(f"{bucket}/in/{name}".replace("end", "suffix/end"), text)
+        move()
+        pipeline = Pipeline("join").map(Join(copy_of(f"{bucket}/in/suffix")))
+        outcomes = pipeline.run([copy_of(f"{bucket}/in/{name}") for name in "ab"], out=f"{bucket}/a", **INLINE).outcomes
+        assert outcomes[0].name == f"{bucket}/in/a"
+        return [(*one.values, one.resumed) for one in outcomes]
+
+    assert run(a="a", b="b", end="!") == [("a!", False), ("b!", False)]
+    assert run(b="c") == [("a!", True), ("c!", False)]
+    assert run(end="?") == [("a?", False), ("c?", False)]
+
+
+def test_a_table_names_files_in_its_own_bucket_and_an_alignment_cache_that_fails_is_a_warning(s3, bucket, capsys):
+    s3.put(f"{bucket}/in/a.fasta", f">a\n{CSPB}\n")
+    other = s3.put(f"{s3.bucket()}/a.fasta", f">a\n{CSPB}\n")
+    sheet = s3.put(f"{bucket}/in/sheet.csv", f"id,fasta\nnear,a.fasta\nfull,{bucket}/in/a.fasta\nfar,{other}\n")
+    options = {"db": ROOT / "examples/fold/synthetic_database.fasta", "alignment_cache": f"{bucket}-not/a", **INLINE}
+    near, full, far = hybrid.fold.predict(sheet, out="out", search_only=True, **options).table
+    assert (near.homologs == full.homologs > 0, "only in the bucket that it is in" in far.error) == (True, True)
+    assert "other runs will not get" in capsys.readouterr().err
+
+
+def test_a_forced_search_replaces_the_copy_of_an_alignment(s3, bucket, monkeypatch):
+    Path("q.fasta").write_text(f">q\n{CSPB}\n")
+    options = {"db": ROOT / "examples/fold/synthetic_database.fasta", "search_only": True, **INLINE}
+    hybrid.fold.predict("q.fasta", out=f"{bucket}/a", **options)
+    # As when a server's databases have changed.
+    monkeypatch.setattr("hybrid.fold.search.stages.pack", lambda data: gzip.compress(data + b">new\n"))
+    monkeypatch.setattr("hybrid.fold.store.pack", lambda data: gzip.compress(data + b">new\n"))
+    hybrid.fold.predict("q.fasta", out=f"{bucket}/a", force=True, **options)
+    assert s3.get(f"{bucket}/a/alignments/q.a3m").endswith(b">new\n")
+
+
+def test_a_key_is_not_sent_with_a_notebooks_items_and_a_folder_is(s3, bucket):
+    from hybrid.submit.call import Call, packed
+
+    items = hybrid.data.files(s3.put(f"{bucket}/a", ""), key="dummy", secret="dummy")
+    with pytest.raises(UsageError, match="is a secret"):
+        packed(Call(Pipeline("p"), items, None, None))
+    Path("data").mkdir()
+    assert Path("data") in packed(Call(Pipeline("p"), [Path("data")], None, None))[1]
 
 
 def test_sat_solves_a_folder_and_names_each_formula_by_its_url(s3, bucket, move, capsys):

@@ -133,6 +133,23 @@ def test_the_working_copy_drops_what_is_sent_and_old_records_are_folded_into_one
     assert len(s3.get(f"{bucket}/a/written.jsonl").splitlines()) == 8
 
 
+def test_a_file_that_is_held_open_stays_and_an_edit_during_the_run_is_kept(s3, bucket, monkeypatch):
+    monkeypatch.setattr(mirror, "_DROPPED_AFTER_SECONDS", 0.0)
+    with RunFolder.open(f"{bucket}/a", "p") as folder, folder.write("own/log", "").open("ab", buffering=0) as log:
+        for text in ("one", "two"):
+            folder.write("table.csv", text)
+            log.write(text.encode())
+            for _ in range(3):
+                folder.mirror.commit()
+            if text == "one":
+                s3.put(f"{bucket}/a/table.csv", "edited")
+    assert [s3.get(f"{bucket}/a/{name}") for name in ("own/log", "table.csv", "kept/1/table.csv")] == [
+        b"onetwo",
+        b"two",
+        b"edited",
+    ]
+
+
 def test_a_second_live_run_is_refused_on_this_machine_and_on_another(bucket, move):
     with RunFolder.open(f"{bucket}/a", "pages"):
         for _ in range(2):

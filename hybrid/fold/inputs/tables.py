@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hybrid.buckets.access import is_file
+from hybrid.buckets.access import here, is_file
+from hybrid.buckets.urls import in_same_bucket, is_url
 from hybrid.console import shortened
 from hybrid.errors import UsageError
 from hybrid.fold.alphafold.settings import MAX_CHAINS
@@ -171,7 +172,10 @@ def _add_other_columns(record: Record, cells: dict[str, str]) -> None:
 def _add_file(record: Record, name: str) -> None:
     """All the records of the file are one complex, as they are to nf-core."""
     try:
-        found = next((path for path in (record.path.parent / name, Path(name)) if name and is_file(path)), None)
+        if is_url(name) and not in_same_bucket(name, record.path):
+            raise UsageError("a table may name a URL only in the bucket that it is in")
+        places = [here(name)] if is_url(name) else (record.path.parent / name, Path(name))
+        found = next((path for path in places if name and is_file(path)), None)
         if not found:
             raise UsageError("there is no such file beside the table or in the working folder")
         for chain in itertools.islice(fasta_queries(found, read_lines(found, MOST_CHARACTERS), False), MAX_CHAINS + 1):

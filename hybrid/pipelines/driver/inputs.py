@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from hybrid.buckets.urls import named
 from hybrid.console import counted, visible
 from hybrid.errors import UsageError
 from hybrid.pipelines.driver.delivery import Delivery
@@ -116,7 +117,7 @@ def _named(index: int, item: Any) -> tuple[Input, str]:
     given = item if isinstance(item, Input) else Input(item)
     value = given.value
     is_short = isinstance(value, PurePath) or (isinstance(value, str) and 0 < len(value) <= 80)
-    return given, given.name or (str(value) if is_short else f"item {index}")
+    return given, given.name or (named(value) if is_short else f"item {index}")
 
 
 def _loaded_if_it_has_no_id(given: Input) -> Input:

@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
+from hybrid.buckets.access import is_remote, prefetch
+from hybrid.buckets.urls import unnamed
 from hybrid.console import listed, say, shortened
 from hybrid.errors import UsageError
 from hybrid.pipelines.graph import Graph
@@ -72,7 +74,7 @@ class Resume:
         self.starts_again = bool(self.changes or (latest and self._force))
         self._is_new = self._version is new
         self._files = new.files
-        self._by_place = {os.path.abspath(name): name for name in new.files}  # noqa: PTH100
+        self._by_place = {os.path.abspath(unnamed(name)): name for name in new.files}  # noqa: PTH100
         self.watched = tuple(self._by_place)
         self._version.files = new.files | self._version.files
         needed = [need for spec in graph.stages for need in spec.needs if isinstance(need, Path)]
@@ -80,7 +82,7 @@ class Resume:
         self._may_be_inputs = {
             place: name
             for place, name in self._by_place.items()
-            if name not in named and not any(map(Path(name).is_relative_to, needed))
+            if unnamed(name) not in named and not any(map(Path(unnamed(name)).is_relative_to, needed))
         }
         self._version.inputs = sorted({*self._version.inputs} - ({*new.files} - {*self._may_be_inputs.values()}))
         self._input_folders = {Path(name).parent for name in self._version.inputs}
@@ -159,7 +161,7 @@ class Resume:
         manifest.running_since = time.time()
         manifest.write(self._path)
         self.ledger.open_for_adding()
-        folder.outputs.protect(self._files)
+        folder.outputs.protect(map(unnamed, self._files))
         take_writes()
         watch_writes(self.watched)
         if self._imports_by_name:
@@ -279,6 +281,8 @@ class Resume:
     def _recall(self, entry: Entry, lookup: Lookup, index: int, name: str) -> str:
         try:
             stored = self._path / entry.results if entry.results else None
+            if stored and is_remote(stored):
+                prefetch(self._path / later.results for later in self.ledger.following(entry) if later.results)
             found = read_values(stored) if stored else iter(codec.decode(entry.values))
             # One value shows whether their classes are still there.
             values = tuple(itertools.islice(found, 1) if self._is_lazy and stored else found)
