@@ -1,15 +1,16 @@
 """Seeded kills of workers, nodes and the driver on a real cluster of loopback nodes, and what they cost.
 
-    python benchmarks/chaos.py [--kills 100] [--seed 0]
+    python benchmarks/chaos.py [--kills 200] [--seed 0]
 
-Each round is one run of `tests/pipelines/workload.py`, which ends in a stage with state and a Parquet sink. A kill
-falls at a random moment after the run has made progress again. The last three kills of a round spare the driver, so
-that no restart can make up for what they lose. Half of the kills fall on runs with a folder, and half on runs on a
-loopback S3 server. The two have a cluster each, and go on side by side.
+Each round is one run of `tests/pipelines/workload.py`, which ends in a stage with state and a Parquet sink. A blow
+kills a node, the driver, or up to five workers at once, at a random moment after the run has made progress again. The
+last three of a round spare the driver, so that no restart can make up for what they lose. Half of the kills fall on
+runs with a folder, and half on runs on a loopback S3 server. The two have a cluster each, and go on side by side.
 """
 
 import argparse
 import contextlib
+import math
 import os
 import random
 import signal
@@ -28,7 +29,11 @@ from tests.buckets.server import S3
 from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until
 
-ROUND = ["worker"] * 45 + ["node"] * 2 + ["driver"] * 3
+# Each is a kind of victim, and how many are killed together.
+ROUND = (
+    [("worker", count) for count in (1, 2, 3, 4, 4, 4, 4, 4, 5, 5, 5, 5) * 2] + [("node", 1)] * 3 + [("driver", 1)] * 5
+)
+ROUND_KILLS = sum(count for _, count in ROUND)
 SHAPES = [{"cpus": 2}, {"cpus": 2}, {"cpus": 1, "gpus": 1}]
 
 
@@ -36,14 +41,17 @@ class Chaos:
     def __init__(self, cluster: Nodes, seed: int, s3: S3 | None) -> None:
         self.cluster, self.random, self.s3 = cluster, random.Random(seed), s3
         self.nodes = [cluster.add(**shape) for shape in SHAPES]
-        self.longest_afterlife = 0.0
+        self.longest_afterlife, self.killed = 0.0, set[psutil.Process]()
 
     def workers(self) -> list[psutil.Process]:
         return [worker for node in self.nodes for worker in self.cluster.workers(node)]
 
     def worker(self, run: Victim) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self.random.choice(wait_until(self.workers)).kill()
+        while True:
+            victim = self.random.choice(wait_until(lambda: [one for one in self.workers() if one not in self.killed]))
+            self.killed.add(victim)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return victim.kill()
 
     def node(self, run: Victim) -> None:
         chosen = self.random.randrange(len(SHAPES))
@@ -58,19 +66,21 @@ class Chaos:
         self.longest_afterlife = max(self.longest_afterlife, time.monotonic() - began)
         run.start()
 
-    def round(self, count: int) -> Counter[str]:
-        kinds = self.random.sample(ROUND, len(ROUND))[:count]
-        while "driver" in kinds[-3:]:
-            kinds = self.random.sample(ROUND, len(ROUND))[:count]
+    def round(self) -> Counter[str]:
+        blows, kills = self.random.sample(ROUND, len(ROUND)), Counter[str]()
+        while ("driver", 1) in blows[-3:]:
+            self.random.shuffle(blows)
         with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally", s3=self.s3) as run:
-            for kind in kinds:
+            for kind, count in blows:
                 run.wait_for_more(5)
                 time.sleep(self.random.random())
-                getattr(self, kind)(run)
+                for _ in range(count):
+                    getattr(self, kind)(run)
+                    kills[kind] += 1
             items, harm = run.end()
             if any(harm.values()):
                 print(run.log, file=sys.stderr)
-        return Counter({"items": items, **Counter(kinds), **harm})
+        return Counter({"items": items, **kills, **harm})
 
     def seconds_to_interrupt(self) -> float:
         with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally", s3=self.s3) as run:
@@ -85,7 +95,7 @@ class Chaos:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=200, help=f"rounded up to a multiple of {2 * ROUND_KILLS}")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     columns, total = ["worker", "node", "driver", "items", "lost", "doubled", "wrong", "redone"], Counter()
@@ -93,12 +103,12 @@ def main() -> int:
     def show(name: object, counts: Counter[str]) -> None:
         print(f"| {name} | {' | '.join(str(counts[column]) for column in columns)} |", flush=True)
 
-    def torment(place: str, s3: S3 | None, kills: int) -> Counter[str]:
+    def torment(place: str, s3: S3 | None) -> Counter[str]:
         counts: Counter[str] = Counter()
         with Nodes() as cluster:
             chaos = Chaos(cluster, 2 * arguments.seed + bool(s3), s3)
-            for number, done in enumerate(range(0, kills, len(ROUND)), 1):
-                show(f"{place} {number}", latest := chaos.round(min(len(ROUND), kills - done)))
+            for number in range(math.ceil(arguments.kills / 2 / ROUND_KILLS)):
+                show(f"{place} {number + 1}", latest := chaos.round())
                 counts.update(latest)
             notes.append(
                 f"{place}: the last process of a killed driver's run went within {chaos.longest_afterlife:.1f} s. "
@@ -110,8 +120,8 @@ def main() -> int:
     print(f"| Round | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|", flush=True)
     with S3() as s3, ThreadPoolExecutor(2) as pool:
         os.environ.update(s3.environment)
-        places, half = ("Folder", "S3"), arguments.kills // 2
-        halves = list(pool.map(torment, places, (None, s3), (arguments.kills - half, half)))
+        places = "Folder", "S3"
+        halves = list(pool.map(torment, places, (None, s3)))
     for place, counts in zip(places, halves, strict=True):
         show(f"{place}, all", counts)
         total.update(counts)
