@@ -1,10 +1,13 @@
 """Telling Ray's autoscaler how large a cluster the run could use."""
 
 import logging
+import signal
 import subprocess
 import sys
 
 from hybrid.cluster.processes import python_command
+
+_PATIENCE_SECONDS = 120
 
 
 class ResourceRequests:
@@ -53,6 +56,8 @@ def _request(cpus: int, gpus: int) -> None:
 
 def main() -> None:
     sys.stdin.buffer.read()
+    # If the cluster has gone too, Ray would try it again for many minutes.
+    signal.alarm(_PATIENCE_SECONDS)
     import ray
 
     ray.init(sys.argv[1], log_to_driver=False, logging_level=logging.ERROR)
