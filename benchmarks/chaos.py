@@ -46,9 +46,17 @@ class Chaos:
     def workers(self) -> list[psutil.Process]:
         return [worker for node in self.nodes for worker in self.cluster.workers(node)]
 
+    def replicas(self) -> list[psutil.Process]:
+        """Ray takes a minute to miss a process that dies before it has registered, so those are left alone."""
+        found = []
+        for worker in self.workers():
+            with contextlib.suppress(psutil.Error):
+                found += [worker] * (worker not in self.killed and "ray::Replica" in " ".join(worker.cmdline()))
+        return found
+
     def worker(self, run: Victim) -> None:
         while True:
-            victim = self.random.choice(wait_until(lambda: [one for one in self.workers() if one not in self.killed]))
+            victim = self.random.choice(wait_until(self.replicas))
             self.killed.add(victim)
             with contextlib.suppress(psutil.NoSuchProcess):
                 return victim.kill()
