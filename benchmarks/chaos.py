@@ -6,6 +6,8 @@ Each round is one run of `tests/pipelines/workload.py`, which ends in a stage wi
 kills a node, the driver, or up to five workers at once, at a random moment after the run has made progress again. The
 last three of a round spare the driver, so that no restart can make up for what they lose. Half of the kills fall on
 runs with a folder, and half on runs on a loopback S3 server. The two have a cluster each, and go on side by side.
+
+An input that is blamed for three deaths is reported as failed, and the next start does it. Those are counted apart.
 """
 
 import argparse
@@ -30,9 +32,7 @@ from tests.cluster.nodes import Nodes
 from tests.pipelines.victim import Victim, marked, wait_until
 
 # Each is a kind of victim, and how many are killed together.
-ROUND = (
-    [("worker", count) for count in (1, 2, 3, 4, 4, 4, 4, 4, 5, 5, 5, 5) * 2] + [("node", 1)] * 3 + [("driver", 1)] * 5
-)
+ROUND = [("worker", count) for count in (1, 2, 3, 4, *[5] * 17)] + [("node", 1)] * 2 + [("driver", 1)] * 3
 ROUND_KILLS = sum(count for _, count in ROUND)
 SHAPES = [{"cpus": 2}, {"cpus": 2}, {"cpus": 1, "gpus": 1}]
 
@@ -85,9 +85,9 @@ class Chaos:
                 for _ in range(count):
                     getattr(self, kind)(run)
                     kills[kind] += 1
-            items, harm = run.end()
+            items, harm = run.end(resumes=True)
             if any(harm.values()):
-                print(run.log, file=sys.stderr)
+                print(*run.events("failure"), run.log, sep="\n", file=sys.stderr)
         return Counter({"items": items, **kills, **harm})
 
     def seconds_to_interrupt(self) -> float:
@@ -106,7 +106,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=200, help=f"rounded up to a multiple of {2 * ROUND_KILLS}")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    columns, total = ["worker", "node", "driver", "items", "lost", "doubled", "wrong", "redone"], Counter()
+    columns, total = ["worker", "node", "driver", "items", "failed", "lost", "doubled", "wrong", "redone"], Counter()
 
     def show(name: object, counts: Counter[str]) -> None:
         print(f"| {name} | {' | '.join(str(counts[column]) for column in columns)} |", flush=True)
@@ -134,7 +134,7 @@ def main() -> int:
         show(f"{place}, all", counts)
         total.update(counts)
     print("", *notes, sep="\n")
-    return int(any(total[harm] for harm in columns[4:]))
+    return int(any(total[harm] for harm in columns[5:]))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tests.pipelines.victim import Victim, marked, wait_until
 
 pytestmark = pytest.mark.long
 
-UNHARMED = {"lost": 0, "doubled": 0, "wrong": 0, "redone": 0}
+UNHARMED = {"failed": 0, "lost": 0, "doubled": 0, "wrong": 0, "redone": 0}
 # With Ray's defaults it takes half a minute to give up on a node and its objects. benchmarks/chaos.py keeps them.
 HASTY = {
     "RAY_health_check_initial_delay_ms": "0",

@@ -97,12 +97,16 @@ class Victim:
         before = entered()
         self.wait_for(lambda: entered() >= before + count)
 
-    def end(self):
-        """Let it finish. Gives the inputs, and how many of them were lost, doubled, wrong and done again."""
+    def end(self, resumes=False):
+        """Let it finish. Gives the inputs, and how many of them failed or were lost, doubled, wrong and done again.
+
+        If it `resumes`, a run that ends with failed inputs is started once more, as its user would.
+        """
         count = max(self.finished()) + 3 * workload.WINDOW
         (self.folder / "partial").write_text(str(count))
         (self.folder / "partial").replace(self.folder / "enough")
-        self.process.wait(300)
+        if self.process.wait(300) and resumes:
+            self.start().process.wait(300)
         if self.s3:
             self.out = self.s3.download(self.url, self.folder / "out")
         results = read_lines(self.folder / "stdout")
@@ -113,9 +117,9 @@ class Victim:
         seen, right = Counter(number for number, _ in results), workload.expected(count)
         files = {int(path.stem): int(path.read_text()) for path in (self.folder / "out/sums").glob("[0-9]*.txt")}
         return count, {
-            # An input that failed is lost, even if a later run has made it good.
-            "lost": sum(not (seen[number] and counted[number]) for number in range(count))
-            + len(self.events("failure")),
+            # Even if a later run has made it good.
+            "failed": len(self.events("failure")),
+            "lost": sum(not (seen[number] and counted[number]) for number in range(count)),
             "doubled": len(results) - len(seen) + counted.total() - len(counted),
             "wrong": sum(result not in right or files.get(result[0]) != result[1] for result in results),
             "redone": len(self.finished()) - len(set(self.finished())),
