@@ -91,7 +91,9 @@ class Auction(gymnasium.Env):
     ids=str,
 )
 def test_each_kind_of_action_is_learnt_and_exported_as_the_env_takes_it(space, algo, register):
-    training = train(register(lambda: Echo(space)), algo=algo, steps=4096, out="run", **SMALL)
+    # At a higher rate, some seeds become sure of a wrong choice before they have tried the right one.
+    settings = SMALL | {"learning_rate": 3e-3}
+    training = train(register(lambda: Echo(space)), algo=algo, steps=4096, out="run", **settings)
     onnx.checker.check_model(training.policy.path, full_check=True)
     wanted = np.array([space.sample() for _ in range(20)])
     obs = np.float32([spaces.flatten(space, each) for each in wanted])
