@@ -184,7 +184,8 @@ def waiting_work() -> list[tuple[dict[str, float], int]]:
         return []
     client = worker.global_worker.gcs_client  # type: ignore[attr-defined]
     waiting = get_cluster_resource_state(client).pending_resource_requests
-    return [(dict(kind.request.resources_bundle), kind.count) for kind in waiting if not kind.request.label_selectors]
+    anywhere = (kind for kind in waiting if not any(each.label_constraints for each in kind.request.label_selectors))
+    return [(dict(kind.request.resources_bundle), kind.count) for kind in anywhere]
 
 
 def live_jobs() -> int:

@@ -131,7 +131,7 @@ def test_jobs_that_share_a_small_cluster_all_finish(nodes):
 
 
 HOLDER = """
-import sys, time, ray
+import io, itertools, sys, time, ray
 from hybrid.pipelines import Pipeline
 
 ray.init(sys.argv[1], logging_level="ERROR")
@@ -144,14 +144,17 @@ def nap(x):
     return began, time.time()
 
 def release(outcome):
-    spans.append(outcome.values[0])
-    if len(spans) == 120:
-        ray.kill(other)
+    # On a busy machine the run looks at the cluster less often, so the calls are counted from when it has noticed.
+    if "other jobs hold or want 1 core" in said.getvalue():
+        spans.append(outcome.values[0])
+        if len(spans) == 60:
+            ray.kill(other)
 
-spans = []
-pipeline = Pipeline("p").map(abs, batch=1).map(nap, replicas="auto", batch=1)
-pipeline.run(range(300), on_result=release)
-print([any(late[0] < early[1] - 0.02 for early, late in zip(part, part[1:])) for part in (spans[90:120], spans[-30:])])
+spans, said = [], io.StringIO()
+sys.stderr = said
+pipeline = Pipeline("p", window=16).map(abs, batch=1).map(nap, replicas="auto", batch=1)
+pipeline.run(itertools.takewhile(lambda _: len(spans) < 400, range(2000)), on_result=release)
+print([any(late[0] < early[1] - 0.02 for early, late in zip(part, part[1:])) for part in (spans[30:60], spans[-30:])])
 """
 
 
