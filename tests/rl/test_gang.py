@@ -22,7 +22,8 @@ OPTIONS = {
     "ppo": {"steps": 8000, "learning_rate": 3e-3},
     "appo": {"steps": 8000, "learning_rate": 3e-3},
     "fastsac": SMALL_SAC | {"steps": 6000, "critic_hidden": "32,32"},
-    "flashsac": SMALL_SAC | {"steps": 6000, "critic_hidden": "16"},
+    # With smaller batches and a narrower critic, its last policy is too noisy to test.
+    "flashsac": SMALL_SAC | {"steps": 12_000, "critic_hidden": "32", "batch": 128, "learning_rate": 2e-3},
 }
 # An odd number of environments gives the learners shares of different sizes.
 COMMON = {"envs": 33, "horizon": 8, "hidden": "16", "quiet": True, "gpus": 0}
