@@ -54,12 +54,15 @@ class Chaos:
                 found += [worker] * (worker not in self.killed and "ray::Replica" in " ".join(worker.cmdline()))
         return found
 
-    def worker(self, run: Victim) -> None:
-        while True:
-            victim = self.random.choice(wait_until(self.replicas))
+    def kill_workers(self, most: int) -> int:
+        """Only those that are there now. A stage whose worker dies three times as it starts would end the run."""
+        replicas, count = wait_until(self.replicas), 0
+        for victim in self.random.sample(replicas, min(most, len(replicas))):
             self.killed.add(victim)
             with contextlib.suppress(psutil.NoSuchProcess):
-                return victim.kill()
+                victim.kill()
+                count += 1
+        return count
 
     def node(self, run: Victim) -> None:
         chosen = self.random.randrange(len(SHAPES))
@@ -82,9 +85,10 @@ class Chaos:
             for kind, count in blows:
                 run.wait_for_more(5)
                 time.sleep(self.random.random())
-                for _ in range(count):
-                    getattr(self, kind)(run)
-                    kills[kind] += 1
+                done = self.kill_workers(count) if kind == "worker" else getattr(self, kind)(run) or 1
+                kills[kind] += done
+                if done < count:
+                    blows.append((kind, count - done))
             items, harm = run.end(resumes=True)
             if any(harm.values()):
                 print(*run.events("failure"), run.log, sep="\n", file=sys.stderr)
