@@ -101,7 +101,8 @@ class Chaos:
             run.process.send_signal(signal.SIGINT)
             assert run.process.wait() == 130
             seconds = time.monotonic() - began
-            assert not any(run.start().end()[1].values())
+            run.start().wait_for_more(5)
+            assert not any(run.end()[1].values())
         return seconds
 
 
