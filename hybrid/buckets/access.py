@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING, Any
 
 from hybrid.buckets.urls import input_path, is_url, path_under, url_of, working_path, working_root
 from hybrid.cache import private_cache_folder
-from hybrid.errors import UsageError
 from hybrid.files import file_digest, lock_file
 
 if TYPE_CHECKING:
@@ -115,29 +114,19 @@ def _registered(view: "View", names: Iterable[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    from hybrid.buckets.bucket import BucketError
-
-    try:
-        yield
-    except BucketError as error:
-        raise UsageError(str(error)) from None
-
-
-@contextlib.contextmanager
 def viewed(folder: Path, names: Iterable[str] = ("run.json", "events.jsonl")) -> Iterator[Path]:
     """A run folder, which may be live, for reading. `names` are there at once, and other files through `here`."""
     if not (url := url_of(folder)):
         yield folder
         return
-    from hybrid.buckets.bucket import Bucket
+    from hybrid.buckets.bucket import Bucket, refusing
     from hybrid.buckets.commits import CommitLog
     from hybrid.buckets.view import View
 
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=private_cache_folder("buckets").resolve()))
         path, log = path_under(Path(root), url), CommitLog(bucket := Bucket(url))
-        with _refusing():
+        with refusing():
             # Anything else may be too large to list.
             if (records := log.read()) or bucket.stat("run.json"):
                 path.mkdir(parents=True)
@@ -149,14 +138,14 @@ def viewed(folder: Path, names: Iterable[str] = ("run.json", "events.jsonl")) ->
 def mirrored(url: str, names: Iterable[str], before_closing: Callable[[], None]) -> "Iterator[Mirror]":
     """A run folder for this run alone, which is committed at the end. Raises TimeoutError if another run has it."""
     from hybrid.buckets import lease
-    from hybrid.buckets.bucket import Bucket
+    from hybrid.buckets.bucket import Bucket, refusing
     from hybrid.buckets.commits import HEARTBEAT, CommitLog, Fenced, Record, check_exclusive
     from hybrid.buckets.mirror import Mirror
 
     root, path, owner, log = working_root(url), working_path(url), uuid.uuid4().hex, CommitLog(bucket := Bucket(url))
     root.mkdir(exist_ok=True)
     with lock_file(root / "lock"), contextlib.ExitStack() as stack:
-        with _refusing():
+        with refusing():
             records, note = log.read(), root / "owner"
             # A run that held this machine's lock is known to be over.
             if records and not records[-1].is_closed and not (note.exists() and note.read_text() == records[-1].owner):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from hybrid.buckets.urls import DRIVERS
-from hybrid.errors import HybridError
+from hybrid.errors import HybridError, UsageError
 from hybrid.extras import require_extra
 from hybrid.files import PARTIAL_PREFIX, writing
 
@@ -23,6 +23,15 @@ _PART_BYTES = 32 << 20
 
 class BucketError(HybridError):
     pass
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Before a run has begun, trouble with a bucket is bad usage."""
+    try:
+        yield
+    except BucketError as error:
+        raise UsageError(str(error)) from None
 
 
 class Stat(NamedTuple):

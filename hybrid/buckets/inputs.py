@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from hybrid.buckets.bucket import Bucket, BucketError, Stat, each
+from hybrid.buckets.bucket import Bucket, Stat, each, refusing
 from hybrid.cache import private_cache_folder
 from hybrid.console import counted, say
 from hybrid.errors import UsageError
@@ -22,7 +22,7 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
     With `version`, which is another copy's, anything else is refused.
     """
     bucket = Bucket(url)
-    try:
+    with refusing():
         stat = bucket.stat("")
         listing = {"": stat} if stat else bucket.listing() if may_be_folder else {}
         wanted = {name: stat for name, stat in listing.items() if ".hybrid" not in name.split("/")}
@@ -35,8 +35,6 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
         with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
             _remove_others(path, {path / name for name in wanted})
             _download(bucket, path, {n: s for n, s in wanted.items() if not _is_current(path / n, s)}, quiet)
-    except BucketError as error:
-        raise UsageError(str(error)) from None
     return bool(wanted)
 
 

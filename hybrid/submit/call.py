@@ -3,7 +3,6 @@
 The call is a pickle, as the cluster runs the sender's code anyway. The answer is not: the sender runs none of its.
 """
 
-import dataclasses
 import io
 import json
 import linecache
@@ -25,6 +24,7 @@ from hybrid.pipelines import Command, Interrupted, Outcome, Pipeline, RunConfig
 from hybrid.pipelines.worker.imports import imported_by_main, needed_files
 from hybrid.pipelines.worker.usercode import main_folder, send_to_workers
 from hybrid.runs import codec
+from hybrid.runs.config import run_config
 from hybrid.runs.progress.display import DISPLAY
 from hybrid.runs.progress.status import Status
 from hybrid.runs.secrets import looks_secret
@@ -127,7 +127,7 @@ class CallConfig(RunConfig):
 
 
 def _run(config: CallConfig) -> int:
-    common = RunConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(RunConfig)})
+    common = run_config(config)
     DISPLAY.set(_Relay())
     code = 0
     try:

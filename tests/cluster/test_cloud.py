@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.cluster.nodes import can_hide_files
-from tests.cluster.users import CSPB, User, three_nodes, wait_until
+from tests.cluster.users import CSPB, ROOT, User, three_nodes, wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not can_hide_files(), reason="this system gives no mount namespace")]
 
@@ -47,11 +47,11 @@ def killed_once(user, words, has_saved):
 
 
 def test_fold_resumes_in_the_bucket_after_its_driver_is_killed(user, s3, esm):
-    user.proteins()
+    bucket = s3.bucket()
+    database = s3.put(f"{bucket}/db.fasta", (ROOT / "examples/fold/synthetic_database.fasta").read_bytes())
     # The draft compiles once more for the longer protein, which leaves time for the kill.
-    user.write("queries.fasta", f">cspB\n{CSPB}\n>twice\n{CSPB * 2}\n")
-    bucket = s3.upload(user.folder.parent, s3.bucket())
-    words = ["run", "fold", f"{bucket}/work/queries.fasta", "--db", f"{bucket}/data/db.fasta", "--esm", "8M"]
+    queries = s3.put(f"{bucket}/queries.fasta", f">cspB\n{CSPB}\n>twice\n{CSPB * 2}\n")
+    words = ["run", "fold", queries, "--db", database, "--esm", "8M"]
     words += ["--alignment-cache", f"{bucket}/alignments", "--out", f"{bucket}/out"]
     killed_once(user, words, lambda: any(name.endswith(".zip") for name in s3.names(f"{bucket}/out/store")))
     output, errors = user.run(*user.submit, *words)
