@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hybrid.buckets.urls import url_of
 from hybrid.console import counted, say
 from hybrid.errors import UsageError
 from hybrid.extras import require_extra
@@ -133,10 +132,8 @@ class _Pass:
 
     def settle(self, outcome: Outcome) -> None:
         assert outcome.index is not None
-        slot = self._slots.pop(outcome.index, None)
-        # Sharing an earlier run's alignments again would download them all.
-        if slot and not (outcome.resumed and url_of(self._store.folder)):
-            self._store.share(slot)
+        if slot := self._slots.pop(outcome.index, None):
+            self._store.share(slot, outcome.resumed)
         for query in self._method.groups[outcome.index]:
             if outcome.status == "done" and slot:
                 self._results.succeed(query, slot, outcome.values, self._method.config.relax)

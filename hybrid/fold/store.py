@@ -169,18 +169,24 @@ class Store:
             self._cache = None
             return None
 
-    def share(self, slot: Slot) -> None:
-        """Copy what was searched for a query to the cache."""
+    def share(self, slot: Slot, is_resumed: bool = False) -> None:
+        """Copy what was searched for a query to the cache. A run may have been killed before it could."""
+        if is_resumed and url_of(self.folder) and not url_of(self._cache):
+            return  # Each machine that resumed the run would download all of its alignments.
         names = [*slot.chains.values(), *slot.templates.values(), *filter(None, [slot.pairs])]
         self._renewed.update(names if self._force else ())
         for name in names if self._cache and self._can_share else ():
-            if (self._force or self._cached(name) is None) and self._cache and self.read(name):
-                try:
+            try:
+                if (self._force or self._lacks(self._shared(name), is_resumed)) and self.read(name):
                     self._give(self._shared(name), here(self.folder / name).read_bytes())
-                except HybridError as error:
-                    say(f"warning: other runs will not get this run's alignments: {str(error).partition(';')[0]}")
-                    self._can_share = False
-                    return
+            except HybridError as error:
+                say(f"warning: other runs will not get this run's alignments: {str(error).partition(';')[0]}")
+                self._can_share = False
+                return
+
+    def _lacks(self, path: Path, is_resumed: bool) -> bool:
+        """A resumed run does not download a bucket's copy to see whether it is damaged."""
+        return not Bucket(url).stat("") if is_resumed and (url := url_of(path)) else _unpack(path) is None
 
     def _give(self, path: Path, data: bytes) -> None:
         if url := url_of(path):
