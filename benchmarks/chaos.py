@@ -8,6 +8,7 @@ last three of a round spare the driver, so that no restart can make up for what 
 runs with a folder, and half on runs on a loopback S3 server. The two have a cluster each, and go on side by side.
 
 An input that is blamed for three deaths is reported as failed, and the next start does it. Those are counted apart.
+A round that does harm, or that cannot be finished, leaves its folder behind and names it.
 """
 
 import argparse
@@ -15,10 +16,12 @@ import contextlib
 import math
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,17 +84,25 @@ class Chaos:
         blows, kills = self.random.sample(ROUND, len(ROUND)), Counter[str]()
         while ("driver", 1) in blows[-3:]:
             self.random.shuffle(blows)
-        with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), self.cluster, "--tally", s3=self.s3) as run:
-            for kind, count in blows:
-                run.wait_for_more(5)
-                time.sleep(self.random.random())
-                done = self.kill_workers(count) if kind == "worker" else getattr(self, kind)(run) or 1
-                kills[kind] += done
-                if done < count:
-                    blows.append((kind, count - done))
-            items, harm = run.end(resumes=True)
-            if any(harm.values()):
-                print(*run.events("failure"), run.log, sep="\n", file=sys.stderr)
+        folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+        with Victim(folder, self.cluster, "--tally", s3=self.s3) as run:
+            try:
+                for kind, count in blows:
+                    run.wait_for_more(5)
+                    time.sleep(self.random.random())
+                    done = self.kill_workers(count) if kind == "worker" else getattr(self, kind)(run) or 1
+                    kills[kind] += done
+                    if done < count:
+                        blows.append((kind, count - done))
+                items, harm = run.end(resumes=True)
+            except Exception:
+                # The pool would hold this back until the other cluster is done.
+                print(f"{folder} and {run.out}, after {dict(kills)}:", traceback.format_exc(), file=sys.stderr)
+                raise
+        if any(harm.values()):
+            print(f"{folder}:", *run.events("failure"), run.log, sep="\n", file=sys.stderr)
+        else:
+            shutil.rmtree(folder)
         return Counter({"items": items, **kills, **harm})
 
     def seconds_to_interrupt(self) -> float:
