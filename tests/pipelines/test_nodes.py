@@ -262,3 +262,56 @@ def test_a_node_that_is_given_notice_is_left_with_the_state_saved_and_no_work_re
     command = [sys.executable, "-c", NOTICE, nodes.address, who, tmp_path / "out"]
     done = subprocess.run(command, env=nodes.environment, capture_output=True, text=True, timeout=200)
     assert (done.stdout.strip(), "has been given notice" in done.stderr) == (said, True), done.stderr
+
+
+LEAVING = """
+import json, sys, time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as preemption
+from hybrid.pipelines import Pipeline
+
+ray.init(sys.argv[1], logging_level="ERROR")
+
+class Buffer:
+    def __init__(self, path):
+        self.path, self.rows = path, []
+
+    def __call__(self, batch):
+        time.sleep(0.1)
+        self.rows += batch
+        return [ray.get_runtime_context().get_node_id()] * len(batch)
+
+    def close(self):
+        with open(self.path, "a") as file:
+            file.writelines(f"{row}\\n" for row in self.rows)
+        self.rows = []
+
+class Saving(Buffer):
+    def save(self):
+        return json.dumps(self.rows).encode()
+
+    def restore(self, state):
+        self.rows = json.loads(state)
+
+nodes = {}
+
+def hear(outcome):
+    (node,) = outcome.values
+    nodes[outcome.index] = node
+    if outcome.index == 1:
+        assert ray._private.worker.global_worker.gcs_client.drain_node(node, preemption, "spot", 0)[0]
+
+is_gang = sys.argv[2] == "gang"
+stage = Buffer(sys.argv[3]) if is_gang else Saving(sys.argv[3])
+pipeline = Pipeline("p").stage(stage, "buffer", batch=1, replicas=1 + is_gang, gang=is_gang, save_every=4)
+run = pipeline.run(range(300), on_result=hear, quiet=True)
+print(json.dumps([[nodes[0], nodes[1]], [nodes[298], nodes[299]], run.summary["stages"]["buffer"]["deaths"]]))
+"""
+
+
+@pytest.mark.parametrize("who", ["state", "gang"])
+def test_a_stage_that_buffers_closes_and_leaves_when_any_of_its_nodes_is_given_notice(nodes, who, tmp_path):
+    nodes.add(cpus=1), nodes.add(cpus=1), nodes.add(cpus=1)
+    command = [sys.executable, "-c", LEAVING, nodes.address, who, tmp_path / "rows"]
+    first, last, deaths = json.loads(subprocess.check_output(command, env=nodes.environment, timeout=200))
+    assert (len(set(first)), first[1] in last, deaths) == (1 + (who == "gang"), False, 0)
+    assert sorted(map(int, (tmp_path / "rows").read_text().split())) == list(range(300))

@@ -68,6 +68,8 @@ class Gang:
             first.printed += other.printed
             first.wrote += other.wrote
             first.log += other.log
+            if isinstance(first.event, Ready) and isinstance(other.event, Ready):
+                first.event.other_nodes = (*first.event.other_nodes, other.event.node)
             if isinstance(first.event, Returned) and isinstance(other.event, Returned):
                 first.event.results = [*first.event.results, *other.event.results]
                 first.event.save_fault = first.event.save_fault or other.event.save_fault

@@ -86,11 +86,8 @@ class Checkpointer:
         dirty = self.dirty()
         unsaved = [(stage, replica) for stage, replica in dirty if not replica.is_saved]
         for stage, replica in unsaved:
-            save, close = stage.spec.stateful, stage.spec.closes and (is_last or not stage.spec.stateful)
-            replica.is_saved, replica.is_closed = True, close
-            replica.in_flight.append(InFlightCall(router.root, [], router.now, save=save, save_only=True))
-            stage.replicas.reindex(replica, router.now)
-            self._decisions.append(Call(replica.id, 0, None, save=save, close=close, is_checkpoint=True))
+            replica.is_saved = True
+            self.save(stage, replica, stage.spec.closes and (is_last or not stage.spec.stateful), is_checkpoint=True)
         if unsaved:
             return
         for resolved, _ in router.held:
@@ -105,6 +102,14 @@ class Checkpointer:
                 self._decisions.append(Kill(replica.id))
         if self._stopping:
             router.finish(self._stopping[0])
+
+    def save(self, stage: StageState, replica: Replica, close: bool, is_checkpoint: bool = False) -> None:
+        """Have an idle replica save any state that it has. Closing comes first, since it may empty a saved buffer."""
+        router, save = self._router, stage.spec.stateful
+        replica.is_closed = close
+        replica.in_flight.append(InFlightCall(router.root, [], router.now, save=save, save_only=True))
+        stage.replicas.reindex(replica, router.now)
+        self._decisions.append(Call(replica.id, 0, None, save=save, close=close, is_checkpoint=is_checkpoint))
 
     def dirty(self) -> list[tuple[StageState, Replica]]:
         return [(stage, one) for stage in self.stages for one in stage.replicas.all.values() if one.is_dirty]

@@ -45,7 +45,7 @@ class Dispatcher:
         if self._grant() and not self._is_crowded():
             for stage in self._stages:
                 # A replica that always had a next call could never leave a node that is draining.
-                if stage.replicas.can_prefetch and not any(map(stage.replicas.on_node.get, self._router.draining)):
+                if stage.replicas.can_prefetch and not stage.replicas.using(self._router.draining):
                     self._prefetch(stage)
 
     def _is_crowded(self) -> bool:

@@ -106,6 +106,8 @@ class Ready:
     published: Sequence[Published] = ()
     node: str = ""
     devices: str = ""
+    other_nodes: Sequence[str] = ()
+    """Those of a gang's other members."""
 
 
 @dataclass(slots=True)

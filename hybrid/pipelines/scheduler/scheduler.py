@@ -15,7 +15,6 @@ from hybrid.pipelines.scheduler.faults import FaultHandler
 from hybrid.pipelines.scheduler.invariants import violations
 from hybrid.pipelines.scheduler.messages import (
     Admitted,
-    Call,
     Crowded,
     Decision,
     Died,
@@ -110,11 +109,6 @@ class Scheduler:
                 self._faults.node_lost(node)
             case Draining(node):
                 self.router.draining.append(node)
-                # A gang is known by its first member's node, so it saves whichever node it is.
-                for stage in self.stages.values():
-                    if stage.spec.gang:
-                        stage.saved_state.request(-math.inf)
-                        self._checkpointer.hurry()
             case Crowded(cores):
                 self.router.free_cores = cores
             case Hold(awaited):
@@ -202,6 +196,7 @@ class Scheduler:
         match event:
             case Ready():
                 stage.replicas.place(replica, event.node)
+                replica.other_nodes = event.other_nodes
                 self._faults.started(stage, replica)
                 stage.saved_state.request(now)
                 stage.costs.startup_seconds = now - replica.since
@@ -320,12 +315,7 @@ class Scheduler:
                 if replica.is_dirty or not (is_sound and (save or close)):
                     self._faults.kill(stage, replica)
                 elif not replica.in_flight:
-                    replica.is_closed = close
-                    replica.in_flight.append(
-                        InFlightCall(self.router.root, [], self.router.now, save=save, save_only=True)
-                    )
-                    stage.replicas.reindex(replica, self.router.now)
-                    self._decisions.append(Call(replica.id, 0, None, save=save, close=close))
+                    self._checkpointer.save(stage, replica, close)
         if not self._finished and not any(stage.replicas.all for stage in self.stages.values()):
             self._finished = True
             self._decisions.append(end)

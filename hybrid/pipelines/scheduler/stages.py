@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,6 +46,8 @@ class Replica:
     since: float
     """When it was launched, or last became busy or idle."""
     node: str = ""
+    other_nodes: Sequence[str] = ()
+    """Those of a gang's other members."""
     in_flight: deque[InFlightCall] = field(default_factory=deque)
     warm: set[Hashable] = field(default_factory=set)
     """The keys that it has been called with."""
@@ -157,6 +159,13 @@ class Replicas:
     def place(self, replica: Replica, node: str) -> None:
         replica.node = node
         self.on_node.setdefault(node, {})[replica.id.number] = replica
+
+    def using(self, nodes: Collection[str]) -> list[Replica]:
+        """Those that are on one of these nodes, wholly or in part."""
+        # Only a gang spans nodes, and it is its stage's one replica.
+        if len(self.all) == 1 and (only := next(iter(self.all.values()))).other_nodes:
+            return [only] if any(node in nodes for node in (only.node, *only.other_nodes)) else []
+        return [replica for node in nodes for replica in self.on_node.get(node, {}).values()]
 
     def warm_up(self, replica: Replica, partition: Partition) -> None:
         replica.warm.add(partition.key)

@@ -169,3 +169,15 @@ def test_validate_finds_a_planted_fault_and_prints_the_last_events(corrupt, mess
     corrupt(simulation.scheduler)
     with pytest.raises(AssertionError, match=f"(?s){message}.*Admitted 0.*Launch"):
         simulation.scheduler.validate()
+
+
+def test_a_state_is_saved_after_close_even_if_no_input_has_come_since_the_checkpoint():
+    """Otherwise a buffer that `close` has emptied would come back with the state, and be written twice."""
+
+    class Buffer:
+        __call__ = save = restore = close = staticmethod(same)
+
+    pipeline = Pipeline("p").stage(same, "slow", batch=1).stage(Buffer(), "buffer")
+    simulation = Simulation(pipeline, range(2), seconds=costs(slow=10, buffer=0.1), interrupt_at=15).run()
+    _, checkpoint, last = simulation.calls_of("buffer")
+    assert (checkpoint.save, checkpoint.close, last.save, last.close) == (True, False, True, True)
