@@ -29,10 +29,13 @@ _HARMLESS = {_LOCK, _LOCK + SOFT_SUFFIX, ".DS_Store", "Thumbs.db", "desktop.ini"
 _READ_ON_OPENING = (_MARKER, RECORD, "manifest.json", "ledger.jsonl", "events.jsonl", "summary.json", "state/")
 
 
+def dated_name(pipeline: str) -> str:
+    return "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
+
+
 def default_folder(pipeline: str, create: bool = True) -> Path:
     """Create `runs/PIPELINE-TIMESTAMP`. Runs that start in the same second get a folder each."""
-    stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in pipeline) + time.strftime("-%Y%m%d-%H%M%S")
-    parent = persistent_path(Path("runs"))
+    stem, parent = dated_name(pipeline), persistent_path(Path("runs"))
     path, count = parent / stem, 1
     while True:
         try:

@@ -127,7 +127,7 @@ class SubmittedJob:
             return int(facts["exit"])
         if details["status"] == "STOPPED":
             return 130
-        raise HybridError(_failure(details, foreign))
+        raise _failure(details, foreign)
 
     @contextlib.contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
@@ -230,10 +230,14 @@ def _receipt(name: str) -> Path:
     return private_cache_folder("jobs") / f"{name}.json"
 
 
-def _failure(details: dict[str, Any], foreign: Sequence[str]) -> str:
-    """The error message for a job that ended before the run reported an exit code."""
+def _failure(details: dict[str, Any], foreign: Sequence[str]) -> HybridError:
+    """The error for a job that ended before the run reported an exit code."""
     said = [line for line in foreign if line and not re.search("Running entrypoint|Runtime env is setting up", line)]
     if any(re.search(r"No module named '?hybrid|python: not found", line) for line in said):
-        return f"the head node's python has no hybrid, or an old one: install it on each node ({said[-1]})"
+        return HybridError(f"the head node's python has no hybrid, or an old one: install it on each node ({said[-1]})")
     message = str(details.get("message") or details["status"]).partition(", last available logs")[0]
-    return "\n".join([f"the job ended before the run did: {message.strip()}", *said])
+    # Ray ends its own traceback with what pip printed.
+    _, is_install, printed = message.partition("lines of stdout:")
+    if is_install and details.get("error_type") == "RUNTIME_ENV_SETUP_FAILURE":
+        return UsageError(f"--pip: the head node could not install the packages:{printed.rstrip()}")
+    return HybridError("\n".join([f"the job ended before the run did: {message.strip()}", *said]))

@@ -2,13 +2,13 @@
 
 import re
 import secrets
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.accelerators.environment import worker_environment
 from hybrid.errors import UsageError
+from hybrid.runs.folder import dated_name
 from hybrid.runs.secrets import looks_secret
 
 SHOWN = "Ray would keep it on every node and show it in its dashboard"
@@ -27,10 +27,21 @@ class JobOptions:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,59}", self.name, re.ASCII):
             raise UsageError(f"--name {self.name!r}: use up to 60 letters, digits, dots and dashes")
-        if any(looks_secret("", package) for package in self.pip):
-            raise UsageError(f"--pip has a password in a URL, and {SHOWN}")
+        for package in self.pip:
+            _check_package(package)
         for name, value in self.env.items():
             _check_variable(name, value)
+
+
+def _check_package(package: str) -> None:
+    if looks_secret("", package):
+        raise UsageError(f"--pip has a password in a URL, and {SHOWN}")
+    # pip would take the name of a file that the node lacks for that of a package, which may be anybody's.
+    if re.match(r"$|[-.~]|[^/@]+\.(txt|whl|toml)$", package) or (Path(package).is_file() and package[0] != "/"):
+        raise UsageError(
+            f"--pip {package!r}: give one package each time, by its name, its URL or its full path on the nodes; "
+            "pip's options go in --env, as in PIP_INDEX_URL=..."
+        )
 
 
 def _check_variable(name: str, value: object) -> None:
@@ -45,5 +56,5 @@ def _check_variable(name: str, value: object) -> None:
 
 
 def default_out(pipeline: str) -> Path:
-    stem = re.sub(r"[^\w-]", "_", pipeline)
-    return Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    """It may be made on the head node, where other users' jobs start in the same second."""
+    return Path("runs", f"{dated_name(pipeline)}-{secrets.token_hex(2)}")

@@ -66,10 +66,10 @@ class Nodes:
     """Starts the head, which has `cpus` cores, a job server at `url` if `jobs`, and the variables in `env`.
 
     `disk` holds every home folder. With `separate_disks`, each node has a disk of its own mounted there, which the
-    caller finds at `disk_of(node)`; that takes `can_hide_files()`. Nodes go by their Ray ids.
+    caller finds at `disk_of(node)`; that takes `can_hide_files()`. Nodes go by their Ray ids. All run on `python`.
     """
 
-    def __init__(self, cpus=0, jobs=False, separate_disks=False, env=None):
+    def __init__(self, cpus=0, jobs=False, separate_disks=False, env=None, python=sys.executable):
         # Ray's socket paths leave no room for a longer name.
         self.folder = Path(tempfile.mkdtemp(prefix="hy-", dir="/tmp"))
         self.disk = self.folder / "disk"
@@ -81,7 +81,7 @@ class Nodes:
         self._disks, self._separate = {}, separate_disks
         with (self.folder / "nodes.log").open("wb") as log:
             self.process = subprocess.Popen(
-                [*(_UNSHARE if separate_disks else []), sys.executable, "-m", "tests.cluster.nodes", self.folder],
+                [*(_UNSHARE if separate_disks else []), python, "-m", "tests.cluster.nodes", self.folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -304,6 +304,9 @@ def test_a_job_has_a_name_and_variables_and_is_listed_with_its_command(user, clu
     [
         (["--env", "HF_TOKEN=hunter2"], "--env HF_TOKEN is a secret"),
         (["--env", "AWS_SECRET_ACCESS_KEY=hunter2"], "is a secret"),
+        (["--pip", "requirements.txt"], "give one package each time"),
+        (["--pip=-r more.txt"], "give one package each time"),
+        (["--pip", "./mine"], "its full path on the nodes"),
         (["--pip", "https://me:hunter2@127.0.0.1/a.whl"], "has a password"),
         (["--env", "PRICE=$five"], "Ray would replace what follows the $"),
         (["--env", "OMP_NUM_THREADS=8"], "hybrid sets this variable itself"),
