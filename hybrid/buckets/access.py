@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from hybrid.buckets.urls import input_path, is_url, path_under, url_of, working_path, working_root
 from hybrid.cache import private_cache_folder
-from hybrid.files import file_digest, lock_file
+from hybrid.files import file_digest, lock_file, write_atomically
 
 if TYPE_CHECKING:
     from hybrid.buckets.mirror import Mirror
@@ -77,6 +77,16 @@ def entries(folder: Path) -> list[Path]:
 def opened(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     """For reading a small part of it."""
     return found[0].opened(found[1]) if (found := _find(path)) else path.open("rb")
+
+
+def put(path: Path, data: bytes) -> None:
+    """Write a whole file at once, and not through a run's commit."""
+    if url := url_of(path):
+        from hybrid.buckets.bucket import Bucket
+
+        Bucket(url).write("", data)
+    else:
+        write_atomically(path, data)
 
 
 def remove(path: Path) -> None:

@@ -198,7 +198,7 @@ class Mirror(View):
             with self._lock:
                 self._versions[name] = stat.version
                 if (found := self._objects.get(name)) and found.upload == upload:
-                    found.version, found.upload = stat.version, None
+                    found.upload = None
                     self._next.digests[name] = stat.version, upload.digest
 
         each(publish, record.uploads)
@@ -207,7 +207,9 @@ class Mirror(View):
     def _write_base(self, is_closed: bool) -> None:
         with self._lock:
             digests = {
-                name: (one.version, one.digest) for name, one in self._objects.items() if one.version and one.digest
+                name: (self._versions[name], found.digest)
+                for name, found in self._objects.items()
+                if found.digest and not found.upload
             }
         # What workers uploaded for results that were not used. The record then proves that they are no other run's.
         unused = [f"{UPLOADS}/{name}" for name in (self.bucket.listing(UPLOADS) if is_closed else ())]

@@ -23,7 +23,6 @@ def stamp(status: os.stat_result) -> Stamp:
 
 @dataclass(slots=True)
 class Object:
-    version: str | None = None
     digest: str | None = None
     """None until it is read, for a file that no run is known to have written."""
     upload: Upload | None = None
@@ -60,7 +59,7 @@ class View:
             elif not name.startswith((f"{COMMITS}/", HEARTBEAT)):
                 self._versions[name] = stat.version
                 version, digest = digests.get(name, (None, None))
-                self._add(name, Object(stat.version, digest if version == stat.version else None))
+                self._add(name, Object(digest if version == stat.version else None))
         for last in records[-1:]:
             self._include(last)
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid import registry
-from hybrid.buckets.access import viewed
-from hybrid.buckets.bucket import Bucket
+from hybrid.buckets.access import put, viewed
 from hybrid.buckets.urls import Local, Unfetched, named, url_of
 from hybrid.cli.flags import parse
 from hybrid.console import say
@@ -55,8 +54,8 @@ def _report(config: ReportConfig) -> Path:
         command = registry.find_pipeline(report.pipeline) if history.section else None
         section = command.section if isinstance(command, Command) else None
         path = report.write(section, config.to)
-        if url := url_of(path):
-            Bucket(url).write("", path.read_bytes())
+        if url_of(path):
+            put(path, path.read_bytes())
     say(f"{report.status}: {judge(history).text}")
     return path
 

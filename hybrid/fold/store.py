@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hybrid.buckets.access import here, is_file
+from hybrid.buckets.access import here, is_file, put
 from hybrid.buckets.bucket import Bucket
 from hybrid.buckets.urls import url_of
 from hybrid.cache import private_cache_folder
@@ -178,7 +178,7 @@ class Store:
         for name in names if self._cache and self._can_share else ():
             try:
                 if (self._force or self._lacks(self._shared(name), is_resumed)) and self.read(name):
-                    self._give(self._shared(name), here(self.folder / name).read_bytes())
+                    put(self._shared(name), here(self.folder / name).read_bytes())
             except HybridError as error:
                 say(f"warning: other runs will not get this run's alignments: {str(error).partition(';')[0]}")
                 self._can_share = False
@@ -187,12 +187,6 @@ class Store:
     def _lacks(self, path: Path, is_resumed: bool) -> bool:
         """A resumed run does not download a bucket's copy to see whether it is damaged."""
         return not Bucket(url).stat("") if is_resumed and (url := url_of(path)) else _unpack(path) is None
-
-    def _give(self, path: Path, data: bytes) -> None:
-        if url := url_of(path):
-            Bucket(url).write("", data)
-        else:
-            write_atomically(path, data)
 
     def _shared(self, name: str) -> Path:
         assert self._cache
