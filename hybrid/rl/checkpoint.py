@@ -1,6 +1,8 @@
 """The checkpoint: a safetensors file of arrays and one JSON record. Loading it runs no code."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -55,22 +57,39 @@ class Checkpoint:
         return safetensors.numpy.save(arrays)
 
     @classmethod
-    def from_bytes(cls, data: bytes, place: str = "the checkpoint") -> "Checkpoint":
+    def from_bytes(cls, data: bytes) -> "Checkpoint":
         import safetensors.numpy
 
-        try:
-            arrays = safetensors.numpy.load(data)
-            record: dict[str, Any] = json.loads(arrays.pop("record").tobytes())
-            if record["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{place} has format {record['format_version']}, from a later release; upgrade hybrid")
-            history = arrays.pop("history")
-            learner = {name.removeprefix("learner/"): array for name, array in arrays.items()}
-            later = record.get("origin", {}), record.get("best_return")
-            return cls(record["preset"], learner, tuple(record["columns"]), history, record["recent"], *later)
-        except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
-            raise UsageError(f"{place} is damaged ({error}); put back a copy, or choose another --out") from error
+        with _reading(place := "the checkpoint"):
+            return _from_arrays(safetensors.numpy.load(data), place)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:
-    path = here(folder / "state" / f"{STAGE}.bin")
-    return Checkpoint.from_bytes(path.read_bytes(), f"the checkpoint in {folder}") if path.is_file() else None
+    """All but the replay buffer, which may be gigabytes, and which only the learner needs."""
+    import safetensors
+
+    if not (path := here(folder / "state" / f"{STAGE}.bin")).is_file():
+        return None
+    with _reading(place := f"the checkpoint in {folder}"), safetensors.safe_open(path, "numpy") as file:
+        names = (name for name in file.offset_keys() if not name.startswith("learner/replay/"))
+        return _from_arrays({name: file.get_tensor(name) for name in names}, place)
+
+
+@contextlib.contextmanager
+def _reading(place: str) -> Iterator[None]:
+    import safetensors
+
+    try:
+        yield
+    except (safetensors.SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise UsageError(f"{place} is damaged ({error}); put back a copy, or choose another --out") from error
+
+
+def _from_arrays(arrays: dict[str, Array], place: str) -> Checkpoint:
+    record: dict[str, Any] = json.loads(arrays.pop("record").tobytes())
+    if record["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{place} has format {record['format_version']}, from a later release; upgrade hybrid")
+    history = arrays.pop("history")
+    learner = {name.removeprefix("learner/"): array for name, array in arrays.items()}
+    later = record.get("origin", {}), record.get("best_return")
+    return Checkpoint(record["preset"], learner, tuple(record["columns"]), history, record["recent"], *later)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from hybrid.rl import pipeline, train
-from hybrid.rl.checkpoint import read_checkpoint
+from hybrid.rl.checkpoint import Checkpoint, read_checkpoint
 from hybrid.rl.stages import Learn
 
 pytestmark = pytest.mark.long
@@ -132,4 +132,5 @@ def test_killed_learner_restarts_from_its_checkpoint(
     assert_sound_curve(result)
     assert_learnt(result)
     if algo == "fastsac":
-        assert len(read_checkpoint(result.folder).learner["replay/rows"]) == result.steps
+        saved = Checkpoint.from_bytes((result.folder / "state/learn.bin").read_bytes())
+        assert len(saved.learner["replay/rows"]) == result.steps

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hybrid.cli.main import main
 from hybrid.errors import HybridError, UsageError
 from hybrid.rl import evaluate, train
-from hybrid.rl.checkpoint import read_checkpoint
+from hybrid.rl.checkpoint import Checkpoint, read_checkpoint
 from hybrid.rl.metrics import COLUMNS
 
 pytestmark = pytest.mark.long
@@ -48,6 +48,10 @@ def tensorboard_steps(folder):
     return [event.step for event in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("updates")]
 
 
+def replay_of(folder):
+    return Checkpoint.from_bytes((folder / "state/learn.bin").read_bytes()).learner["replay/rows"]
+
+
 def assert_balances(result):
     assert gymnasium_return(result.policy.path, PENDULUM) == evaluate(result.folder, episodes=4).episode_return == 1000
 
@@ -68,13 +72,13 @@ def test_off_policy_run_learns_to_balance_on_ray_and_resumes_with_no_dip(algo, t
     options = {"algo": algo, "max_lag": 0, "collectors": 1, "out": tmp_path, "quiet": True, "gpus": 0}
     assert_balances(first := train(PENDULUM, **options))
     assert set(first.metrics[-1]) < set(COLUMNS)
-    stored = read_checkpoint(tmp_path).learner["replay/rows"]
+    stored = replay_of(tmp_path)
     assert len(stored) == first.steps
 
     resumed = train(PENDULUM, steps=first.steps + 2000, **options | INLINE)
     assert_balances(resumed)
     assert column(tmp_path, "steps") == tensorboard_steps(tmp_path)
-    np.testing.assert_array_equal(read_checkpoint(tmp_path).learner["replay/rows"][: len(stored)], stored)
+    np.testing.assert_array_equal(replay_of(tmp_path)[: len(stored)], stored)
     before, last, after = *first.metrics[-2:], resumed.metrics[len(first.metrics)]
     # No second warm-up, and the critics see what they are used to.
     assert after["gradient_steps"] - last["gradient_steps"] == last["gradient_steps"] - before["gradient_steps"]

@@ -14,7 +14,7 @@ import pytest
 import hybrid.rl
 from hybrid.cli.main import main
 from hybrid.pipelines import Pipeline, load
-from hybrid.rl.checkpoint import read_checkpoint
+from hybrid.rl.checkpoint import Checkpoint
 from hybrid.rl.learning.algorithms import ALGORITHMS
 from hybrid.rl.tasks.catalogue import find_task, inspect_task
 from hybrid.rl.tasks.stored import stored_choices
@@ -120,7 +120,7 @@ def test_a_users_stage_goes_on_from_its_state(capsys):
 
 @pytest.mark.parametrize("algo", ["ppo", "fastsac", "flashsac"])
 def test_a_learner_takes_in_every_array_of_its_checkpoint(algo):
-    saved = read_checkpoint(Path(algo))
+    saved = Checkpoint.from_bytes(Path(algo, "state/learn.bin").read_bytes())
     config = hybrid.rl.RLConfig(**read_config(Path(algo, "config.yaml"), hybrid.rl.RLConfig))
     learner = ALGORITHMS[algo](inspect_task(find_task(config.task))[0], config.settings("cpu"), seed=1)
     learner.restore(saved.learner)
