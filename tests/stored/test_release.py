@@ -59,7 +59,10 @@ def calls(name):
 
 
 def ids(name):
-    return [json.loads(line)["id"] for line in Path(name, "ledger.jsonl").read_text().splitlines()]
+    entries = [json.loads(line) for line in Path(name, "ledger.jsonl").read_text().splitlines()]
+    if name == "sat":  # Its two formulas are solved at once, and only the second has a model.
+        entries.sort(key=lambda entry: entry["values"][0]["$record"][1]["model"] is not None)
+    return [entry["id"] for entry in entries]
 
 
 def contents(folder):
