@@ -17,6 +17,8 @@ from hybrid.rl.settings import Preset
 FORMAT_VERSION = 1
 STAGE = "learn"
 """The engine keeps the checkpoint under the name of the stage that saves it."""
+ACTOR, AVERAGE = "modules/actor.", "average/"
+"""How the names of the actor's arrays begin, and of their averages, which an off-policy learner exports."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,11 @@ class Checkpoint:
         return [dict(zip(self.columns, row, strict=True)) for row in self.history.tolist()]
 
     def networks(self) -> "Checkpoint":
-        """All that --init needs, which leaves out the optimisers and the replay buffer."""
+        """All that --init needs: no optimisers, no replay buffer, and the actor as it was exported."""
         arrays = {name: array for name, array in self.learner.items() if name.startswith("modules/")}
+        for name, array in self.learner.items():
+            if name.startswith(AVERAGE):
+                arrays[ACTOR + name.removeprefix(AVERAGE)] = array
         return replace(self, learner=arrays, history=self.history[:0])
 
     def to_bytes(self) -> bytes:

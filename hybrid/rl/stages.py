@@ -204,7 +204,7 @@ class Learn:
             "identity": experiment.identity(),
             **experiment.description,
         }
-        files = exported.files(self.learner.policy(), description)
+        files = exported.files(self.learner.exported_policy(), description)
         folders = ["best"] * is_best + [str(int(last["steps"]))] * bool(
             experiment.config.keep_checkpoints and self.history
         )

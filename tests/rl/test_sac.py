@@ -1,7 +1,9 @@
 """FastSAC and FlashSAC, without the engine."""
 
+import copy
 import dataclasses
 import math
+from operator import mul
 
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from hybrid.errors import UsageError
 from hybrid.rl.checkpoint import Checkpoint
+from hybrid.rl.init import Init
 from hybrid.rl.learning.distributions import project, squashed_sample
 from hybrid.rl.learning.fastsac import FastSAC
 from hybrid.rl.learning.flashsac import FlashSAC
@@ -246,6 +249,27 @@ def test_numpy_and_onnx_policies_equal_the_trained_actor_with_its_normaliser(kin
     np.testing.assert_allclose(exported, expected, atol=1e-5)
     np.testing.assert_allclose(policy(obs), expected, atol=1e-5)
     np.testing.assert_allclose(policy.explore(obs, noise.numpy())[0], loop.learner.act(output, noise)[0], atol=1e-4)
+
+
+@both
+def test_the_exported_actor_is_a_mean_of_the_recent_ones_and_init_begins_from_it(kind):
+    loop, actors = Loop(kind, learning_rate=1e-2, update_ratio=0.25), []
+    for _ in range(rounds := 40):
+        loop.train(1)
+        actors.append(copy.deepcopy(loop.learner.actor.state_dict()))
+    # The closed form of polynomial-decay averaging.
+    shares = [math.comb(earlier, 29) / math.comb(rounds, 30) for earlier in range(rounds)]
+    mean, obs = copy.deepcopy(loop.learner.actor), loop.rollout().obs.reshape(-1, 11)
+    mean.load_state_dict({name: sum(map(mul, shares, (actor[name] for actor in actors))) for name in actors[0]})
+    expected = loop.output(mean, obs)[:, :3].tanh().numpy()
+    assert np.abs(loop.learner.policy()(obs) - expected).max() > 1e-3
+
+    saved = Checkpoint("cpu", loop.learner.state(), (), np.zeros(0), {})
+    resumed, begun = Loop(kind).learner, Loop(kind).learner
+    resumed.restore(Checkpoint.from_bytes(saved.to_bytes()).learner)
+    begun.restore(Init(saved.networks().learner).over(begun.state(), has_new_noise=False))
+    for policy in (loop.learner.exported_policy(), resumed.exported_policy(), begun.exported_policy(), begun.policy()):
+        np.testing.assert_allclose(policy(obs), expected, atol=1e-5)
 
 
 @both

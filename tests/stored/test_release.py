@@ -131,7 +131,7 @@ def test_a_learner_takes_in_every_array_of_its_checkpoint(algo):
     for name, array in saved.learner.items():
         np.testing.assert_allclose(state[name], array, rtol=1e-7, err_msg=name)
     obs = np.random.default_rng(0).normal(0, 0.1, (5, 4))
-    np.testing.assert_allclose(learner.policy()(obs), hybrid.rl.ExportedPolicy(algo)(obs), atol=1e-6)
+    np.testing.assert_allclose(learner.exported_policy()(obs), hybrid.rl.ExportedPolicy(algo)(obs), atol=1e-6)
     assert hybrid.rl.evaluate(algo, episodes=2).episode_length > 1
 
 

@@ -35,9 +35,9 @@ class FastSAC(SAC):
             layers += [nn.Linear(before, after), nn.LayerNorm(after), nn.SiLU()]
         return Network(nn.Sequential(*layers), nn.Linear(hidden[-1], outputs))
 
-    def frozen_trunk(self) -> Layer:
+    def frozen_trunk(self, actor: Network) -> Layer:
         layers: list[Layer] = [self.normaliser.frozen(self.shapes.obs_size)]
-        for module in self.actor.trunk.children():
+        for module in actor.trunk.children():
             if isinstance(module, nn.Linear):
                 layers.append(frozen_linear(module))
             elif isinstance(module, nn.LayerNorm):

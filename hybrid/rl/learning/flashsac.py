@@ -135,9 +135,9 @@ class FlashSAC(SAC):
                 module.momentum = min(_MOMENTUM * max(self.settings.learning_rate / _AT_RATE, 1), _MOST_MOMENTUM)
         return network
 
-    def frozen_trunk(self) -> Layer:
-        assert isinstance(self.actor.trunk, Trunk)
-        return self.actor.trunk.frozen()
+    def frozen_trunk(self, actor: Network) -> Layer:
+        assert isinstance(actor.trunk, Trunk)
+        return actor.trunk.frozen()
 
     def reward_scale(self) -> Tensor:
         return torch.maximum(self.returns.variance[0].sqrt(), self.returns.peak / self.support).clamp(min=1e-8)

@@ -79,6 +79,10 @@ class Learner(ABC):
     def policy(self) -> Policy:
         """A snapshot of the actor that needs no torch."""
 
+    def exported_policy(self) -> Policy:
+        """The one that users get, which need not be the one that explores."""
+        return self.policy()
+
     @abstractmethod
     def _compile_losses(self, on: bool) -> None: ...
 

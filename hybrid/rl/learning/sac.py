@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hybrid.rl.arrays import Array
+from hybrid.rl.checkpoint import ACTOR, AVERAGE
 from hybrid.rl.layers import Affine, Layer
 from hybrid.rl.learning.adam import Adam
 from hybrid.rl.learning.distributions import project, squashed_sample
@@ -32,6 +33,8 @@ Loss = Callable[[Transitions, Tensor], tuple[Tensor, Tensor]]
 
 # A longer update is made in parts, which bounds its graph and the random numbers that are drawn ahead.
 _MOST_STEPS = 64
+# The exported actor is a mean over about the last 1/30 of the run: polynomial-decay averaging (Shamir and Zhang 2013).
+_AVERAGE_DECAY = 30
 
 
 class Returns(Normaliser):
@@ -78,6 +81,9 @@ class SAC(Learner):
         self.returns = Returns()
         parts = ("actor", "critics", "targets", "temperature", "returns")
         self.modules = nn.ModuleDict({name: getattr(self, name) for name in parts}).to(self.device)
+        self.average = copy.deepcopy(self.actor).requires_grad_(False)
+        """Of the actor's recent weights. The latest ones carry the noise of their last few batches."""
+        self._averaging = list(self.average.state_dict().values()), list(self.actor.state_dict().values())
         self.atoms = torch.linspace(-self.support, self.support, settings.atoms, device=self.device)
         self.optimisers = [
             Adam(list(self.critics.parameters()), self.betas, decay=self.weight_decay),
@@ -102,8 +108,8 @@ class SAC(Learner):
     def network(self, inputs: int, hidden: tuple[int, ...], outputs: int) -> Network: ...
 
     @abstractmethod
-    def frozen_trunk(self) -> Layer:
-        """The actor from raw observations up to its head."""
+    def frozen_trunk(self, actor: Network) -> Layer:
+        """An actor from raw observations up to its head."""
 
     @abstractmethod
     def reward_scale(self) -> Tensor:
@@ -177,6 +183,7 @@ class SAC(Learner):
             self.gradient_steps += count
         self._store(packed().flatten(0, 1))
         self.updates += 1
+        torch._foreach_lerp_(*self._averaging, min(_AVERAGE_DECAY / self.updates, 1.0))
 
     def _store(self, rows: Tensor) -> None:
         """Every member keeps every transition, so one member's checkpoint can resume a team of any size."""
@@ -240,23 +247,35 @@ class SAC(Learner):
         }
 
     def policy(self) -> SquashedPolicy:
-        weights, biases = self.actor.head.weight.chunk(2), self.actor.head.bias.chunk(2)
+        return self._frozen(self.actor)
+
+    def exported_policy(self) -> SquashedPolicy:
+        return self._frozen(self.average)
+
+    def _frozen(self, actor: Network) -> SquashedPolicy:
+        weights, biases = actor.head.weight.chunk(2), actor.head.bias.chunk(2)
         mean, spread = (
             Affine(to_array(weight.T), to_array(bias)) for weight, bias in zip(weights, biases, strict=True)
         )
         actions = replace(self._actions, scale=self._actions.scale * self.settings.action_range)
         is_trained = self.gradient_steps >= self.settings.actor_every
-        trunk = self.frozen_trunk()
+        trunk = self.frozen_trunk(actor)
         return SquashedPolicy(
             self.shapes.obs_size, actions, trunk, mean, spread if is_trained else None, self.log_std_range
         )
 
     def state(self) -> dict[str, Array]:
         counts = {"env_steps": self.env_steps, "gradient_steps": self.gradient_steps, "credit": self._credit}
-        return super().state() | self.replay.state() | {name: np.array(value) for name, value in counts.items()}
+        arrays = {f"{AVERAGE}{name}": to_array(tensor) for name, tensor in self.average.state_dict().items()}
+        arrays |= {name: np.array(value) for name, value in counts.items()}
+        return super().state() | self.replay.state() | arrays
 
     def restore(self, state: Mapping[str, Array]) -> None:
         super().restore(state)
         self.replay.restore(state["replay/rows"], int(state["replay/next"]))
         self.env_steps, self.gradient_steps = int(state["env_steps"]), int(state["gradient_steps"])
         self._credit = float(state["credit"])
+        for name, tensor in self.average.state_dict().items():
+            # With --init, or from a checkpoint that has none, the average begins at the actor.
+            prefix = AVERAGE if self.updates and AVERAGE + name in state else ACTOR
+            tensor.copy_(torch.tensor(state[prefix + name]))
