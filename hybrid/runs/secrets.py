@@ -14,7 +14,8 @@ _NAMES = re.compile(
 )
 # A language model's `eos_token` is no secret.
 _TOKENS = re.compile(r"(?!(.*_)?(bos|eos|pad|mask|unk|sep|cls|start|stop|end)_token)(.*_)?token")
-_PASSWORD_IN_URL = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
+# On the web, a user's name with no password is most often a token.
+_PASSWORD_IN_URL = re.compile(r"(?:://[^/@\s:]*:|https?://(?=[^/@\s:]+@))([^/@\s]+)@")
 # Hiding a shorter text wherever it occurs would garble messages.
 _SHORTEST_HIDDEN = 4
 

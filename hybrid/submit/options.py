@@ -1,5 +1,6 @@
 """What a job has besides its run: a name, variables, packages and further files."""
 
+import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from hybrid.runs.folder import dated_name
 from hybrid.runs.secrets import looks_secret
 
 SHOWN = "Ray would keep it on every node and show it in its dashboard"
+# Wider than for a setting, whose name may well be `sort_key`.
+_SECRET_VARIABLES = re.compile(r"(PASSWORD|PASSWD|SECRET|APIKEY|CONNECTION_STRING|_(KEY|PASS|PWD|PAT))$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,19 @@ class JobOptions:
 
 def _check_package(package: str) -> None:
     if looks_secret("", package):
-        raise UsageError(f"--pip has a password in a URL, and {SHOWN}")
+        raise UsageError(f"--pip has a password or a token in a URL, and {SHOWN}")
     # pip would take the name of a file that the node lacks for that of a package, which may be anybody's.
-    if re.match(r"$|[-.~]|[^/@]+\.(txt|whl|toml)$", package) or (Path(package).is_file() and package[0] != "/"):
+    if re.match(r"$|[-.~]|[^/@:]+(/|\.(txt|whl|toml|zip|gz)$)", package) or _is_local(package):
         raise UsageError(
             f"--pip {package!r}: give one package each time, by its name, its URL or its full path on the nodes; "
             "pip's options go in --env, as in PIP_INDEX_URL=..."
         )
+
+
+def _is_local(package: str) -> bool:
+    """A folder that is no project may have a package's name by chance, as `datasets` often has."""
+    files = (Path(package, name) for name in ("", "pyproject.toml", "setup.py"))
+    return not package.startswith("/") and any(map(os.path.isfile, files))
 
 
 def _check_variable(name: str, value: object) -> None:
@@ -51,7 +60,7 @@ def _check_variable(name: str, value: object) -> None:
         raise UsageError(f"--env {name}: hybrid sets this variable itself")
     if re.search(r"\$[\w{]", value):
         raise UsageError(f"--env {name}: Ray would replace what follows the $ in its value; give it in another way")
-    if looks_secret(name, value):
+    if looks_secret(name, value) or _SECRET_VARIABLES.search(name):
         raise UsageError(f"--env {name} is a secret, and {SHOWN}: start the nodes' Ray with that variable instead")
 
 
