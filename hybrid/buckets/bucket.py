@@ -78,7 +78,9 @@ class Bucket:
             raise
         except Exception as error:  # Each store's client has classes of its own.
             if not (may_lack and isinstance(error, FileNotFoundError)):
-                raise BucketError(f"{self._scheme}://{self._key(name)}: {error or type(error).__name__}") from error
+                raise BucketError(
+                    f"{self._scheme}://{self._key(name)}: {str(error) or type(error).__name__}"
+                ) from error
 
     def listing(self, folder: str = "") -> dict[str, Stat]:
         """All that lies under a folder, by names that start from it."""

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from hybrid.buckets.bucket import Bucket, Stat, each, refusing
+from hybrid.buckets.urls import named
 from hybrid.cache import private_cache_folder
 from hybrid.console import counted, say
 from hybrid.errors import UsageError
@@ -14,6 +15,8 @@ from hybrid.files import PARTIAL_PREFIX, lock_file, write_atomically, writing
 
 _WORTH_A_NOTICE = 64 << 20
 _MOST_FILES = 1_000_000
+
+_fetched: set[Path] = set()
 
 
 def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False, version: str | None = None) -> bool:
@@ -35,7 +38,32 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
         with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
             _remove_others(path, {path / name for name in wanted})
             _download(bucket, path, {n: s for n, s in wanted.items() if not _is_current(path / n, s)}, quiet)
+    _fetched.add(path)
     return bool(wanted)
+
+
+def check_unwritten() -> None:
+    """Refuse to call a run done if it has written to a copy. Modes alone stop neither root nor a new file."""
+    while _fetched:
+        with writing(path := _fetched.pop()), lock_file(_note(path).with_suffix(".lock"), wait=True):
+            for file in filter(Path.is_file, (path, *path.rglob("*"))):
+                if _is_added(file) or _is_edited(file):
+                    raise _written_to(file)
+
+
+def _is_added(file: Path) -> bool:
+    return bool(file.stat().st_mode & 0o200) and not file.name.startswith(PARTIAL_PREFIX) and not _note(file).exists()
+
+
+def _is_edited(file: Path) -> bool:
+    return _note(file).exists() and _note(file).read_text().partition(" ")[2] != _mark(file, "").strip()
+
+
+def _written_to(file: Path) -> UsageError:
+    return UsageError(
+        f"{named(file)} was written only to a copy, in {private_cache_folder('buckets')}, since a setting's URL is an "
+        "input: move it away, return such files as Artifacts, and give --out the URL"
+    )
 
 
 def version_of(path: Path) -> str:
@@ -55,14 +83,14 @@ def _note(path: Path) -> Path:
     return folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-def _mark(path: Path, stat: Stat) -> str:
+def _mark(path: Path, version: str) -> str:
     status = path.stat()
-    return f"{stat.version} {status.st_size} {status.st_mtime_ns}"
+    return f"{version} {status.st_size} {status.st_mtime_ns}"
 
 
 def _is_current(path: Path, stat: Stat) -> bool:
     with contextlib.suppress(OSError):
-        return _note(path).read_text() == _mark(path, stat)
+        return _note(path).read_text() == _mark(path, stat.version)
     return False
 
 
@@ -71,6 +99,8 @@ def _remove_others(path: Path, wanted: set[Path]) -> None:
         shutil.rmtree(path)
     for file in [*path.parents, path, *path.rglob("*")]:
         if file not in wanted and file.is_file() and not file.name.startswith(PARTIAL_PREFIX):
+            if _is_added(file):
+                raise _written_to(file)
             file.unlink(missing_ok=True)
 
 
@@ -83,7 +113,7 @@ def _download(bucket: Bucket, path: Path, wanted: dict[str, Stat], quiet: bool) 
         # What is written to it would never reach the bucket.
         partial.chmod(0o444)
         partial.replace(path / name)
-        write_atomically(_note(path / name), _mark(path / name, wanted[name]), sync=False)
+        write_atomically(_note(path / name), _mark(path / name, wanted[name].version), sync=False)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     size, free = sum(stat.size for stat in wanted.values()), shutil.disk_usage(path.parent).free

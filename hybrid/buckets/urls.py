@@ -62,6 +62,11 @@ def input_path(url: object, place: str = "the URL") -> Path:
     return path_under(private_cache_folder("buckets").resolve(), url, place)
 
 
+def is_input_copy(path: object) -> bool:
+    """On any machine, whatever its own cache is."""
+    return any(f"/buckets/{scheme}/" in str(path) for scheme in DRIVERS)
+
+
 def working_root(url: object, place: str = "the URL") -> Path:
     """A folder for one URL alone, so that a working copy never holds another."""
     name = hashlib.sha256(ascii(_parts(url, place)).encode()).hexdigest()[:16]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hybrid.buckets.urls import is_input_copy
 from hybrid.errors import HybridError, UsageError
 from hybrid.files import as_bytes
 from hybrid.pipelines.scheduler.messages import Envelope, Fault, Result
@@ -37,6 +38,8 @@ class Miss:
 def fault_of(error: BaseException) -> Fault:
     is_plain = isinstance(error, UsageError | HybridError | SerializationError)
     message = str(error) if is_plain else f"{type(error).__name__}: {error}"
+    if isinstance(error, FileNotFoundError) and is_input_copy(error.filename):
+        message += "; a node has a copy only of what its stage `needs`: list it there, or read it by hybrid.data.files"
     return Fault(message, "".join(traceback.format_exception(error)), isinstance(error, UsageError))
 
 
