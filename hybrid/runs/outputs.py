@@ -93,6 +93,8 @@ class Outputs:
 
     def make_way(self, name: str, digest: str, per_input: bool = False) -> bool:
         """All that comes before a file is written. False if it is not to be."""
+        if self._url and "?versionId=" in name:
+            raise UsageError(f'{self._url}/{name}: S3\'s client would cut this name at "?versionId="; give another')
         present = digest_of(path := inside(self._folder, name))
         self.claim([name])
         if present and path.resolve() in self._inputs:
@@ -123,6 +125,24 @@ class Outputs:
             self._keep_if_edited(name, file_digest(path))
         write_atomically(path, content)
 
+    def is_a_runs(self, name: str) -> bool:
+        """Whether a run has written a file of this name, and not only the user."""
+        return name.partition("/")[0] in OWN_NAMES or name in self._names
+
+    def withdraw(self, name: str) -> bool:
+        """A file that another copy of this folder has lost. Somebody may have deleted it there, so it goes to `kept/`.
+
+        False if it stays, since no run wrote it.
+        """
+        if not (self.is_a_runs(name) and (path := inside(self._folder, name)).is_file()):
+            return False
+        copies = (folder / name for folder in self._folder.glob(f"{KEPT}/*"))
+        if any(digest_of(copy) == file_digest(path) for copy in copies if copy.is_file()):
+            path.unlink()
+        else:
+            path.rename(self.free_place(name))
+        return True
+
     def remove(self, name: str) -> None:
         if (present := digest_of(path := inside(self._folder, name))) and path.resolve() not in self._inputs:
             with self._lock:
@@ -145,6 +165,10 @@ class Outputs:
     def _known(self) -> set[tuple[str, str]]:
         """It is read only once a file is in the way."""
         return {*_recorded(self._folder / RECORD), *_recorded(self._folder / "ledger.jsonl")}
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name for name, _ in self._known}
 
     def _keep_if_edited(self, name: str, digest: str) -> None:
         if (name, digest) in self._known:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.buckets.access import viewed
-from hybrid.buckets.urls import public
+from hybrid.buckets.urls import public, url_of
 from hybrid.cache import private_cache_folder
 from hybrid.console import say
 from hybrid.errors import HybridError, UsageError
@@ -64,16 +64,18 @@ def run(
 
     pipeline.graph.check()
     config = build_config(RunConfig, options)
+    if url_of(config.out):
+        require_extra("cloud", "upath")
     require(not isinstance(items, str | bytes | os.PathLike), f"items must be a collection: pass [{items!r:.80}]")
     taken = list(itertools.islice(items, config.limit or _MOST_ITEMS + 1))
     require(len(taken) <= _MOST_ITEMS, f"a job takes at most {_MOST_ITEMS:,} items: let a stage read them from files")
-    data, files = call.packed(call.Call(pipeline, taken, shared, time_limit))
-    also = [*files, *map(Path, [send] if isinstance(send, str | os.PathLike) else send)]
+    data, modules, paths = call.packed(call.Call(pipeline, taken, shared, time_limit))
+    also = [*modules, *map(Path, [send] if isinstance(send, str | os.PathLike) else send)]
     job_options = JobOptions(f"pipeline {pipeline.name}", name, also, env or {}, [pip] if isinstance(pip, str) else pip)
     server, out = JobServer(address, insecure), config.out or default_out(pipeline.name)
     with tempfile.TemporaryDirectory(dir=private_cache_folder("jobs")) as folder:
         settings = {key: getattr(config, key) for key in options} | {"out": out, "answer": Path(folder, "answer")}
-        submission = Submission("hybrid.submit.call:COMMAND", call.COMMAND, settings, data)
+        submission = Submission("hybrid.submit.call:COMMAND", call.COMMAND, settings, data, paths)
         job = SubmittedJob.start(server, submission, job_options, fetch=True)
         say(f"job: {job.name}", config.quiet)
         with contextlib.closing(_Watcher()) as watcher:
@@ -108,10 +110,19 @@ def _answer(path: Path, code: int, out: Path, job: str) -> Run:
         outcomes = []
         while file.peek(1):
             outcomes.append(codec.load(file))
-    with viewed(out) as folder:
-        runs = find_runs(log) if (log := folder / "events.jsonl").exists() else []
-        history = read_history(log, runs[-1]) if runs else History()
+    history = _history(out)
     found = Run(status=head["status"], outcomes=outcomes, summary=head["summary"], folder=public(out), history=history)
     if found.status == "interrupted":
         raise Interrupted(found)
     return found
+
+
+def _history(out: Path) -> History:
+    """Only the nodes need keys for a bucket."""
+    try:
+        with viewed(out) as folder:
+            runs = find_runs(log) if (log := folder / "events.jsonl").exists() else []
+            return read_history(log, runs[-1]) if runs else History()
+    except HybridError as error:
+        say(f"warning: the run has its results but no timeline, since this machine cannot read {error}")
+        return History()

@@ -55,7 +55,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise UsageError(
                 f"files(…, {name}=…) is a secret, and Ray would keep it on every node: give them their own"
             )
-        if isinstance(value, Path) and value.exists():
+        if isinstance(value, Path) and (value.exists() or not value.is_absolute()):
             if Path.cwd().is_relative_to(value.resolve()):
                 raise UsageError(f"the pipeline has the Path {value}, which holds the working folder; name its files")
             self.files[value] = None
@@ -74,8 +74,8 @@ def _secret_option(options: dict[str, Any]) -> str | None:
     return None
 
 
-def packed(call: Call) -> tuple[bytes, list[Path]]:
-    """With the files that must go with it."""
+def packed(call: Call) -> tuple[bytes, list[Path], list[Path]]:
+    """With the modules that must go with it, and the paths on this machine that it holds."""
     folder = main_folder()
     modules = needed_files(imported_by_main(folder), folder) if folder else []
     pickler = _Pickler(body := io.BytesIO())
@@ -89,7 +89,7 @@ def packed(call: Call) -> tuple[bytes, list[Path]]:
         "folder": folder and os.path.relpath(folder),
         "modules": [*map(os.path.relpath, modules)],
     }
-    return f"{json.dumps(head)}\n".encode() + body.getvalue(), [*modules, *pickler.files]
+    return f"{json.dumps(head)}\n".encode() + body.getvalue(), list(modules), list(pickler.files)
 
 
 def _python() -> str:

@@ -22,7 +22,7 @@ from typing import IO, Any, Self
 from hybrid.cache import private_cache_folder
 from hybrid.console import say, shortened, visible
 from hybrid.errors import HybridError, UsageError
-from hybrid.files import write_atomically
+from hybrid.files import PARTIAL_PREFIX, write_atomically
 from hybrid.submit import outputs, protocol
 from hybrid.submit.jobs_api import JobServer, Unreachable
 from hybrid.submit.options import JobOptions
@@ -114,10 +114,11 @@ class SubmittedJob:
         try:
             with self._stopped_by_signals():
                 details = self.server.follow(self.name, hear)
-            if "files" in facts and on_output is _print:
-                say(f"the head node keeps the run's other files in {facts['files']}", self.quiet and fetch)
-            if fetch:
-                self._fetch(facts)
+            if self.out:
+                (self.out / f"{PARTIAL_PREFIX}{self.name}").unlink(missing_ok=True)
+            written = self._fetch(facts) if fetch else []
+            if "files" in facts and len(written) != facts.get("count"):
+                say(f"the head node keeps the run's other files in {facts['files']}")
         except KeyboardInterrupt:
             say(f"left the job; to follow it and bring back its outputs: {self.command('--attach')}")
             return 130
@@ -156,13 +157,14 @@ class SubmittedJob:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _fetch(self, facts: dict[str, Any]) -> None:
+    def _fetch(self, facts: dict[str, Any]) -> list[Path]:
+        """Returns the files that it wrote outside the run folder."""
         out = self.out or Path("runs", self.name)
         sources = {outputs.OUT: facts["out"]} if "out" in facts and not (facts["is_shared"] and self.out) else {}
         if "files" in facts and self.others:
             sources[outputs.OTHERS] = facts["files"]
         if not sources:
-            return
+            return []
         try:
             with self._archive(FetchOrder(sources, outputs.digests(out) if outputs.OUT in sources else {})) as archive:
                 written = outputs.unpack(archive, out, self.others)
@@ -174,10 +176,14 @@ class SubmittedJob:
                 f"node; to try again: {self.command('--attach')}"
             ) from None
         brought = [out] if outputs.OUT in sources and (out / "run.json").exists() else []
-        others = (other for other in self.others if not other.is_relative_to(private_cache_folder("jobs")))
-        brought += [other for other in others if any(path.is_relative_to(other) for path in written)]
+        touched, own = {place for path in written for place in (path, *path.parents)}, private_cache_folder("jobs")
+        brought += [other for other in self.others if other in touched and not other.is_relative_to(own)]
         if brought:
-            say(f"brought back {', '.join(map(os.path.relpath, brought))}", self.quiet and self.out is not None)
+            say(
+                f"brought back {shortened(', '.join(map(os.path.relpath, brought)), 1000)}",
+                self.quiet and self.out is not None,
+            )
+        return written
 
     @contextlib.contextmanager
     def _archive(self, order: FetchOrder) -> Iterator[IO[bytes]]:

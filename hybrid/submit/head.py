@@ -1,6 +1,7 @@
 """What a job runs on the head node."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -20,7 +21,18 @@ from hybrid.files import write_atomically
 from hybrid.jobpaths import SENT, runs_home
 from hybrid.runs.folder import check_run_folder
 from hybrid.submit import outputs, protocol
-from hybrid.submit.protocol import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, read_order
+from hybrid.submit.protocol import (
+    DATES,
+    FILES,
+    ORDER,
+    SEED,
+    STANDARD_INPUT,
+    Destination,
+    RunOrder,
+    history,
+    mark,
+    read_order,
+)
 
 _LONGEST_LINE = 1 << 20
 _writing = threading.Lock()
@@ -54,15 +66,16 @@ def _write(stream: protocol.Stream, content: bytes | dict[str, Any]) -> None:
 def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
     root, settings = package / FILES, dict(order.settings)
     _check_left(order.left)
+    _restore_dates(package)
     settings |= {name: str(_kept(settings[name])) for name in order.on_head}
     if order.out:
-        folder, is_shared = _run_folder(order.out, package / SEED)
+        folder, is_shared = _run_folder(order.out, package / SEED, is_dry := bool(settings.get("dry_run")))
         # The run then prints paths that are right for the sender.
         link = root / order.out.path.lstrip("/")
         link.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(link, ignore_errors=True)  # It exists already if some inputs lie in the run folder.
         link.symlink_to(folder)
-        _write("job", {"out": str(folder), "is_shared": is_shared})
+        _write("job", {} if is_dry else {"out": str(folder), "is_shared": is_shared})
     elif settings.get("out") and not is_url(settings["out"]):
         _write("job", {"out": settings["out"], "is_shared": False})
     (package / "settings.yaml").write_text(yaml.safe_dump(settings))
@@ -84,6 +97,12 @@ def _check_left(left: dict[str, int | None]) -> None:
             )
 
 
+def _restore_dates(package: Path) -> None:
+    if (package / DATES).exists():
+        for name, date in json.loads((package / DATES).read_bytes()).items():
+            os.utime(package / name, ns=(date, date))
+
+
 def _kept(name: str) -> Path:
     """A path on this node. A relative one starts from `runs_home`."""
     path = Path(os.path.normpath(runs_home() / name))
@@ -91,7 +110,7 @@ def _kept(name: str) -> Path:
     return path
 
 
-def _run_folder(out: Destination, seed: Path) -> tuple[Path, bool]:
+def _run_folder(out: Destination, seed: Path, is_dry: bool) -> tuple[Path, bool]:
     """The sender's folder if this node sees it, or else this node's copy, brought up to date; and whether shared."""
     if (Path(out.path) / out.marker).exists():
         (Path(out.path) / out.marker).unlink()
@@ -104,6 +123,9 @@ def _run_folder(out: Destination, seed: Path) -> tuple[Path, bool]:
     if out.is_new or mark(history(twin)[:size]) != (size, digest):
         if size and not out.is_seeded:
             raise UsageError(f"{out.path} holds work that {twin} lacks, and is too large to send: copy it there")
+        if is_dry:
+            seed.mkdir(exist_ok=True)
+            return seed, False
         _set_aside(twin)
         for file, _ in sorted(_files(seed), key=lambda pair: outputs.writing_order(pair[0].name)):
             write_atomically(twin / file.relative_to(seed), file.read_bytes())
@@ -158,7 +180,7 @@ def _rescue(root: Path, before: dict[Path, tuple[int, int]], kept: Path) -> None
         (kept / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(path, kept / path.relative_to(root))
     if written:
-        _write("job", {"files": str(kept)})
+        _write("job", {"files": str(kept), "count": len(written)})
 
 
 if __name__ == "__main__":

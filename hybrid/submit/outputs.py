@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from hybrid.console import counted, say
 from hybrid.errors import HybridError
 from hybrid.files import PARTIAL_PREFIX, file_digest, write_atomically
 from hybrid.jobpaths import runs_home
 from hybrid.runs.folder import RunFolder
-from hybrid.runs.outputs import OWN_NAMES, RECORD, inside
+from hybrid.runs.outputs import KEPT, OWN_NAMES, RECORD, inside
 from hybrid.submit.protocol import FetchOrder, Stream, history
 
-OUT, OTHERS = "out", "files"
+OUT, OTHERS, GONE = "out", "files", "gone"
+"""The archive's folders. The last has an empty entry for each file of the sender's run folder that the head's lacks."""
 
 _LONGEST_FETCH = 6 * 3600.0
 
@@ -27,7 +29,7 @@ def writing_order(name: str) -> int:
     return {"run.json": 0, RECORD: 2, "ledger.jsonl": 2, "events.jsonl": 3}.get(name, 1)
 
 
-def _files(folder: Path) -> Iterator[tuple[str, Path]]:
+def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
     for path in folder.rglob("*"):
         if path.is_file() and path.name != ".lock" and not path.name.startswith(PARTIAL_PREFIX):
             yield path.relative_to(folder).as_posix(), path
@@ -35,7 +37,7 @@ def _files(folder: Path) -> Iterator[tuple[str, Path]]:
 
 def digests(out: Path) -> dict[str, str]:
     """For `FetchOrder.has`. `run.json` is always fetched, since it says which run the files belong to."""
-    return {f"{OUT}/{name}": file_digest(path) for name, path in _files(out) if name != "run.json"}
+    return {f"{OUT}/{name}": file_digest(path) for name, path in files_in(out) if name != "run.json"}
 
 
 def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], None], taken: threading.Event) -> None:
@@ -49,10 +51,13 @@ def send(order: FetchOrder, write: Callable[[Stream, bytes | dict[str, Any]], No
                 if not Path(folder).is_dir():
                     raise HybridError(f"{folder} is gone")
                 # Reading in the reverse of `writing_order` gives a resumable copy even while a run is still writing.
-                for name, path in sorted(_files(Path(folder)), key=lambda pair: -writing_order(pair[0])):
+                for name, path in sorted(files_in(Path(folder)), key=lambda pair: -writing_order(pair[0])):
                     if taken.is_set():
                         return
                     _add(archive, f"{source}/{name}", path, order.has)
+            for name in (name.removeprefix(f"{OUT}/") for name in order.has):
+                if not Path(order.sources[OUT], name).exists():
+                    archive.addfile(tarfile.TarInfo(f"{GONE}/{name}"))
         file.flush()
         link.symlink_to(file.name)
         try:
@@ -76,26 +81,30 @@ def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[
     Returns the paths of those other files. Nothing else is written, whatever the archive holds.
     """
     with tarfile.open(fileobj=packed, mode="r:") as archive:
-        run, written = {}, []
+        run, gone, written, allowed = {}, [], [], set(others)
         for entry in archive:
             source, *parts = PurePosixPath(entry.name).parts or ("",)
-            if not entry.isfile() or source not in (OUT, OTHERS) or not parts or ".." in parts:
+            if not entry.isfile() or source not in (OUT, OTHERS, GONE) or not parts or ".." in parts:
                 raise HybridError(f"the head node sent {entry.name!r}, which is not a run's file")
             content = archive.extractfile(entry)
             assert content
             if source == OUT:
                 run["/".join(parts)] = content
-            elif any(Path("/", *parts).is_relative_to(other) for other in others):
-                written.append(Path("/", *parts))
-                write_atomically(written[-1], content)
+            elif source == GONE:
+                gone.append("/".join(parts))
+            elif allowed & {path := Path("/", *parts), *path.parents}:
+                written.append(path)
+                write_atomically(path, content)
         if out and "run.json" in run:
-            _update(out, run)
+            _update(out, run, gone)
     return written
 
 
-def _update(out: Path, files: dict[str, IO[bytes]]) -> None:
+def _update(out: Path, files: dict[str, IO[bytes]], gone: Sequence[str]) -> None:
     marker = json.loads(_peek(files["run.json"]))
-    if "events.jsonl" in files and not _peek(files["events.jsonl"]).startswith(history(out)):
+    if "events.jsonl" in gone or (
+        "events.jsonl" in files and not _peek(files["events.jsonl"]).startswith(history(out))
+    ):
         raise HybridError(f"{out} holds work that the head node's copy lacks, and is left as it is; move it away")
     with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]) as folder:
         for name in sorted(files.keys() - {".lock"}, key=writing_order):
@@ -103,6 +112,8 @@ def _update(out: Path, files: dict[str, IO[bytes]]) -> None:
                 write_atomically(inside(out, name), files[name])
             else:
                 folder.outputs.receive(name, files[name])
+        if count := sum(map(folder.outputs.withdraw, gone)):
+            say(f"moved {counted(count, 'file')} that the run no longer has to {os.path.relpath(out / KEPT)}")
 
 
 def _peek(file: IO[bytes]) -> bytes:

@@ -4,6 +4,7 @@ import functools
 import getpass
 import hashlib
 import io
+import json
 import os
 import re
 import socket
@@ -25,8 +26,21 @@ from hybrid.pipelines.worker.imports import needed_files
 from hybrid.runs.config import config_fields
 from hybrid.runs.config_file import simple
 from hybrid.runs.folder import check_run_folder
+from hybrid.runs.outputs import Outputs
 from hybrid.runs.source import files_of
-from hybrid.submit.protocol import FILES, ORDER, SEED, STANDARD_INPUT, Destination, RunOrder, history, mark, order_text
+from hybrid.submit.outputs import files_in
+from hybrid.submit.protocol import (
+    DATES,
+    FILES,
+    ORDER,
+    SEED,
+    STANDARD_INPUT,
+    Destination,
+    RunOrder,
+    history,
+    mark,
+    order_text,
+)
 
 # Ray's server takes 100 MiB.
 MOST_BYTES = 96 << 20
@@ -44,6 +58,8 @@ class Submission:
     settings: Mapping[str, Any]
     """Converted to their fields' types."""
     standard_input: bytes | None = None
+    paths: Sequence[Path] = ()
+    """Those that a notebook's pipeline holds. Each may be an input or an output."""
 
     @property
     def quiet(self) -> bool:
@@ -99,6 +115,12 @@ class _Packer:
         settings = dict(self._submission.settings)
         order.pipeline = self._code(self._submission.pipeline)
         self._needed += [self._gather(_located(path), is_model=True) for path in also]
+        for path in map(_located, self._submission.paths):
+            self._outputs.append(path)
+            if path.exists():
+                self._needed.append(self._gather(path, is_model=True))
+            else:
+                self._make_room_for(path)
         if self._submission.standard_input is not None:
             self._needed.append(call := _Input(Path("the pipeline with its items")))
             call.add(STANDARD_INPUT, self._submission.standard_input)
@@ -117,13 +139,13 @@ class _Packer:
                 self._leave(given.path)
         order.settings = {name: simple(_each(value, self._final)) for name, value in settings.items()}
         if self._out and order.out and order.out.history[0]:
-            order.out.is_seeded = self._take(self._gather(self._out, under=SEED))
+            order.out.is_seeded = self._take(_seed(self._out))
         sent = (name.removeprefix(FILES) for name in self._sent if name.startswith(FILES) and not name.endswith("/"))
         if names := sorted(_relative(Path(name)) for name in sent):
             more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
             say(f"sending {visible(', '.join(names[:_MOST_LISTED]))}{more}", self._submission.quiet)
         archive = self._zip()
-        if self._out and order.out:
+        if self._out and order.out and not (order.out.is_new and settings.get("dry_run")):
             self._out.mkdir(parents=True, exist_ok=True)
             (self._out / order.out.marker).touch()
         kept = order.out.kept if order.out else order.settings["out"] if self._out else None
@@ -172,25 +194,28 @@ class _Packer:
         if setting in command.outputs or self._is_users:
             self._outputs.append(path)
         if setting in command.outputs or not path.exists():
-            if path.parent.is_dir():
-                self._sent[f"{FILES}{path.parent}/"] = b""
+            self._make_room_for(path)
             return _relative(path)
         if path not in self._optional:
             self._optional[path] = self._gather(path, is_model=setting in command.models)
         return self._optional[path]
+
+    def _make_room_for(self, output: Path) -> None:
+        if output.parent.is_dir():
+            self._sent[f"{FILES}{output.parent}/"] = b""
 
     def _final(self, value: Any) -> Any:
         if not isinstance(value, _Input):
             return value
         return str(value.path) if str(value.path) in self._order.left else f"./{_relative(value.path)}"
 
-    def _gather(self, path: Path, is_model: bool = False, under: str | None = None) -> _Input:
+    def _gather(self, path: Path, is_model: bool) -> _Input:
         """Stops counting once it is clear that there is too much."""
         found, mode = _Input(path), path.stat().st_mode
         if stat.S_ISDIR(mode):
-            found.add(f"{under or FILES + str(path)}/", b"")
+            found.add(f"{FILES}{path}/", b"")
             for file in self._walk(path, set()):
-                found.add(f"{under}/{file.relative_to(path)}" if under else f"{FILES}{file}", file)
+                found.add(f"{FILES}{file}", file)
                 if found.size > MOST_BYTES:
                     break
         elif stat.S_ISREG(mode):
@@ -239,7 +264,20 @@ class _Packer:
 
     def _zip(self) -> bytes:
         entries = {ORDER: order_text(self._order).encode(), f"{FILES}{Path.cwd()}/": b"", **self._sent}
-        return zipped({name.replace("//", "/"): source for name, source in entries.items()})
+        entries = {name.replace("//", "/"): source for name, source in entries.items()}
+        files = ((name, file) for name, file in entries.items() if isinstance(file, Path) and name.startswith(FILES))
+        return zipped(entries | {DATES: json.dumps({name: file.stat().st_mtime_ns for name, file in files}).encode()})
+
+
+def _seed(out: Path) -> _Input:
+    """A run folder, with those of its hidden files that a run wrote."""
+    found, outputs = _Input(out), Outputs(out)
+    for name, file in files_in(out):
+        if "/." not in f"/{name}" or outputs.is_a_runs(name):
+            found.add(f"{SEED}/{name}", file)
+        if found.size > MOST_BYTES:
+            break
+    return found
 
 
 def user_name() -> str:

@@ -26,6 +26,8 @@ FILES = "files"
 SEED = "seed"
 """The package's copy of the sender's run folder, if that exists and fits."""
 STANDARD_INPUT = "stdin"
+DATES = "dates.json"
+"""Of the sent files, in nanoseconds. Ray does not keep them, and a resumed run knows a large file by its date."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from hybrid import UsageError
 from hybrid.buckets import bucket as requests
 from hybrid.cli.main import main
 from hybrid.cluster.requirements import Requirement
-from hybrid.pipelines import Pipeline, build_config
+from hybrid.pipelines import Artifacts, Pipeline, build_config
 from tests.buckets.test_runs import INLINE, downloads
 from tests.cluster.users import CSPB, ROOT, TETRAHEDRON
 from tests.fold.conftest import checkpoint  # noqa: F401
@@ -47,6 +47,36 @@ def test_a_folders_copy_follows_the_bucket_and_only_what_has_changed_is_download
     found = {str(file.relative_to(copy)): file.read_text() for file in copy.rglob("*") if file.is_file()}
     assert (found, downloads(s3)) == ({"same": "old", "edited": "new", "deep/er": "old"}, {"edited"})
     assert copy_of(Path(f"{bucket}/in/same")) == copy / "same"
+
+
+@pytest.mark.parametrize("name", ["new", "old"])
+def test_a_run_that_writes_to_a_copy_fails_and_a_new_file_is_not_deleted(s3, bucket, name):
+    def write(path):
+        path.touch()
+        path.chmod(0o644)
+        return path.write_text("mine")
+
+    s3.put(f"{bucket}/in/old", "old")
+    file = copy_of(f"{bucket}/in") / name
+    with pytest.raises(UsageError, match=f"{bucket}/in/{name} was written only to a copy"):
+        Pipeline("p").map(write).run([file], **INLINE)
+    if name == "new":
+        with pytest.raises(UsageError, match="move it away"):
+            copy_of(f"{bucket}/in")
+    assert file.read_text() == "mine"
+
+
+def test_a_stage_on_a_node_with_no_copy_is_told_how_to_get_one(s3, bucket):
+    file = copy_of(s3.put(f"{bucket}/in/a", "a"))
+    shutil.rmtree("cache")
+    (failure,) = Pipeline("p").map(Path.read_text).run([file], **INLINE).failures
+    assert "only of what its stage `needs`" in failure.error
+
+
+def test_a_name_that_the_client_would_cut_short_is_refused(s3, bucket):
+    with pytest.raises(UsageError, match="would cut this name"):
+        Pipeline("p").map(lambda name: Artifacts({name: "x"}, 1)).run(["z?versionId=1"], out=f"{bucket}/a", **INLINE)
+    assert "z" not in s3.names(f"{bucket}/a")
 
 
 def test_a_deleted_object_is_not_read_from_its_old_copy(s3, bucket):
@@ -144,7 +174,7 @@ def test_a_key_is_not_sent_with_a_notebooks_items_and_a_folder_is(s3, bucket):
     with pytest.raises(UsageError, match="is a secret"):
         packed(Call(Pipeline("p"), items, None, None))
     Path("data").mkdir()
-    assert Path("data") in packed(Call(Pipeline("p"), [Path("data")], None, None))[1]
+    assert Path("data") in packed(Call(Pipeline("p"), [Path("data")], None, None))[2]
 
 
 def test_sat_solves_a_folder_and_names_each_formula_by_its_url(s3, bucket, move, capsys):

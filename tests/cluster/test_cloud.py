@@ -8,7 +8,7 @@ import nbformat
 import psutil
 import pytest
 
-from tests.cluster.nodes import can_hide_files
+from tests.cluster.nodes import can_hide_files, free_port
 from tests.cluster.users import CSPB, ROOT, User, three_nodes, wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not can_hide_files(), reason="this system gives no mount namespace")]
@@ -188,6 +188,33 @@ def test_a_scripts_folder_comes_back_but_not_through_the_log_and_a_result_that_c
     logs = cluster.folder / "ray/session_latest/logs"
     assert 0 < max(log.stat().st_size for log in logs.glob("job-driver-*-fetch-*.log")) < 1000
     wait_until(lambda: not list(logs.glob("hybrid-outputs-*")))
+
+
+WRITING = """
+import os, sys
+from pathlib import Path
+import hybrid
+from hybrid.pipelines import Pipeline
+
+def write(path):
+    Path("unnamed.txt").write_text("!")
+    return path.write_text("!")
+
+os.environ["AWS_ENDPOINT_URL"], os.environ["AWS_MAX_ATTEMPTS"] = sys.argv[3], "1"
+items = [Path("figures/old.txt"), Path("figures/new.txt")]
+run = hybrid.submit.run(Pipeline("p").map(write), items, address=sys.argv[1], out=sys.argv[2], executor="inline")
+print(run.results)
+"""
+
+
+def test_a_script_that_cannot_reach_the_bucket_gets_its_results_and_the_files_that_it_named(user, cluster, s3):
+    user.write("script.py", WRITING)
+    user.write("figures/old.txt", "")
+    closed = f"http://127.0.0.1:{free_port()}"
+    output, errors = user.run("script.py", cluster.url, f"{s3.bucket()}/a", closed, program=[sys.executable])
+    written = {file.name: file.read_text() for file in user.folder.rglob("*.txt")}
+    assert (output, written) == ("[1, 1]\n", {"old.txt": "!", "new.txt": "!"})
+    assert "no timeline" in errors and "keeps the run's other files" in errors
 
 
 def test_ten_jobs_that_are_submitted_at_once_all_finish(user, s3):

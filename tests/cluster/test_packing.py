@@ -21,7 +21,8 @@ from hybrid.pipelines import Carried
 from hybrid.rl.physics.linked import linked_files
 from hybrid.submit import package, protocol
 from hybrid.submit.jobs_api import JobServer
-from hybrid.submit.outputs import unpack
+from hybrid.submit.options import JobOptions
+from hybrid.submit.outputs import files_in, unpack
 
 MARKER = json.dumps({"format_version": 1, "pipeline": "sat", "identity": {}})
 
@@ -213,6 +214,26 @@ def test_an_edit_survives_the_return_of_a_jobs_outputs():
     assert (Path("out/results.csv").read_text(), Path("out/kept/1/results.csv").read_text()) == ("new", "my notes")
 
 
+def test_what_the_head_has_lost_is_set_aside_here_unless_it_is_the_users_own():
+    record = json.dumps({"files": {"rows/a": "?", "models/b": "?"}})
+    write({"out/run.json": MARKER, "out/written.jsonl": record, "out/events.jsonl": "1\n"})
+    write({f"out/{name}": name for name in ("rows/a", "models/b", "state/c.bin", "notes.txt")})
+    gone = {f"gone/{name}": "" for name in ("rows/a", "models/b", "state/c.bin", "notes.txt")}
+    with pytest.raises(HybridError, match="holds work that the head node's copy lacks"):
+        unpack(archive({"out/run.json": MARKER, "gone/events.jsonl": "", **gone}), Path("out"), [])
+    unpack(archive({"out/run.json": MARKER, "out/kept/7/rows/a": "rows/a", **gone}), Path("out"), [])
+    left = {name for name, _ in files_in(Path("out"))} - {"run.json", "written.jsonl", "events.jsonl"}
+    assert left == {"notes.txt", "kept/7/rows/a", "kept/1/models/b", "kept/1/state/c.bin"}
+
+
+def test_a_run_folder_goes_with_the_hidden_files_that_a_run_wrote_and_no_others():
+    write({"f.cnf": "", "out/run.json": MARKER, "out/events.jsonl": "1\n", "out/.env": "", "out/.hybrid/results/a": ""})
+    write({"out/.artifact": "", "out/ledger.jsonl": json.dumps({"files": {".artifact": "?"}})})
+    sent = package.pack("job", read_command(["run", "sat", "f.cnf", "--out", "out"]), [], True).archive
+    hidden = {name for name in zipfile.ZipFile(io.BytesIO(sent)).namelist() if name.startswith("seed/.")}
+    assert hidden == {"seed/.artifact", "seed/.hybrid/results/a"}
+
+
 def test_a_nodes_file_of_the_same_size_is_refused_by_its_content():
     write({"weights.npz": "abcd"})
     need = Requirement.of(Path("weights.npz"), is_cluster=True)
@@ -220,3 +241,13 @@ def test_a_nodes_file_of_the_same_size_is_refused_by_its_content():
         write({"copy": content})
         Path("copy").replace("weights.npz")
         assert bool(need.problem()) == is_refused
+
+
+@pytest.mark.parametrize(
+    "name", ["datasets", "a.b[c]>=1.0", "/on/nodes/a.whl", "git+ssh://git@host/a.git", "a @ https://host/a.whl"]
+)
+def test_what_pip_can_find_on_a_node_is_accepted_and_a_local_project_is_not(name):
+    write({"datasets/a.csv": "", "mine/pyproject.toml": ""})
+    assert JobOptions("", "job", [], {}, [name]).pip == [name]
+    with pytest.raises(UsageError, match="'mine': give one package"):
+        JobOptions("", "job", [], {}, [name, "mine"])

@@ -203,6 +203,40 @@ def test_a_folder_moves_between_here_and_the_cluster_and_starts_afresh_once_dele
     assert Path(f"{kept(cluster, errors)}.2/read/3").is_file()
 
 
+DATASET = """
+from hybrid.data import Jsonl, files
+from hybrid.pipelines import Pipeline
+
+def build():
+    return Pipeline("p").read(Jsonl()).map(lambda n: n * {factor}).write(Jsonl()), files("in.jsonl")
+"""
+
+
+def test_the_rows_of_an_earlier_version_leave_the_senders_dataset_too_but_not_in_a_dry_run(user):
+    def rows(factor, *flags):
+        user.write("p.py", DATASET.format(factor=factor))
+        words = ["run", "p.py:build", "--out", "out", "--executor", "inline", *flags]
+        user.run(*user.submit, "--send", "in.jsonl", "--", *words)
+        lines = (line for file in user.folder.glob("out/rows/*") for line in file.read_text().splitlines())
+        return sorted(json.loads(line)["value"] for line in lines)
+
+    user.write("in.jsonl", "1\n2\n")
+    assert (rows(2, "--dry-run"), (user.folder / "out").exists()) == ([], False)
+    assert rows(2) == [2, 4]
+    names = set(user.folder.glob("out/**/*"))
+    assert (rows(10, "--dry-run"), set(user.folder.glob("out/**/*"))) == ([2, 4], names)
+    assert rows(10) == [10, 20]
+
+
+def test_a_large_result_and_a_large_input_from_a_local_run_resume_in_a_job(user):
+    words = [*own(user, "a" * 100_000), "--executor", "inline"]
+    user.write("code/own.py", OWN.replace("paths[0].read_text()", "paths[0].read_text()[:100_000]"))
+    user.write("items/1", "b" * (65 << 20))
+    for prefix, resumed in (([], 0), ([*user.submit, "--"], 2)):
+        user.run(*prefix, *words)
+        assert user.summary("out")["outcomes"]["resumed"] == resumed
+
+
 def test_a_shared_disk_is_written_in_place_and_no_fetch_leaves_outputs_on_the_head(user, cluster, tmp_path):
     words = [*own(user, "a"), "--executor", "inline"]
     _, errors = user.run(*user.submit, "--", *words, "--out", str(tmp_path / "shared"))
@@ -306,6 +340,12 @@ def test_a_job_has_a_name_and_variables_and_is_listed_with_its_command(user, clu
         (["--env", "AWS_SECRET_ACCESS_KEY=hunter2"], "is a secret"),
         (["--pip", "requirements.txt"], "give one package each time"),
         (["--pip=-r more.txt"], "give one package each time"),
+        (["--env", "PGPASSWORD=hunter2"], "is a secret"),
+        (["--env", "OPENAI_KEY=hunter2"], "is a secret"),
+        (["--env", "PIP_EXTRA_INDEX_URL=http://hunter2@127.0.0.1/simple"], "is a secret"),
+        (["--pip", "git+https://hunter2@127.0.0.1/a.git"], "or a token"),
+        (["--pip", "libs/mine"], "its full path on the nodes"),
+        (["--pip", "mine-1.0.tar.gz"], "its full path on the nodes"),
         (["--pip", "./mine"], "its full path on the nodes"),
         (["--pip", "https://me:hunter2@127.0.0.1/a.whl"], "has a password"),
         (["--env", "PRICE=$five"], "Ray would replace what follows the $"),
