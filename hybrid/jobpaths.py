@@ -5,6 +5,8 @@ from pathlib import Path
 
 SENT = "HYBRID_SENT_FILES"
 """In a job from `hybrid submit`, this variable names the folder that stands for the root of the sender's disk."""
+SETTINGS = "settings.yaml"
+"""The head node writes the run's settings beside that folder. Other nodes have the folder, but not this file."""
 
 _TEMPORARY = "working_dir_files"
 _SHELL = ["/bin/sh", "-c"]
@@ -34,6 +36,11 @@ def as_sent(path: Path) -> Path:
     if SENT in os.environ and plain.is_relative_to(os.environ[SENT]):
         return "/" / plain.relative_to(os.environ[SENT])
     return path
+
+
+def is_lost_with_job(sent: str) -> bool:
+    """Whether this machine's copy of the sent files is not the head's, which alone is looked at as the job ends."""
+    return not Path(sent).with_name(SETTINGS).exists()
 
 
 def decides_job_status() -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _watched: set[str] = set()
+_folders: set[str] = set()
 _written: set[str] = set()
 
 
@@ -15,6 +16,11 @@ def watch_writes(files: Iterable[str]) -> None:
     _watched.update(files)
     if _watched:
         _add_hook()
+
+
+def watch_folder(folder: str) -> None:
+    _folders.add(f"{folder}{os.sep}")
+    _add_hook()
 
 
 def take_writes() -> list[str]:
@@ -34,5 +40,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         target = arguments[0]
     else:
         return
-    if isinstance(target, str | bytes | os.PathLike) and (path := os.path.abspath(os.fsdecode(target))) in _watched:  # noqa: PTH100
-        _written.add(path)
+    if isinstance(target, str | bytes | os.PathLike):
+        path = os.path.abspath(os.fsdecode(target))  # noqa: PTH100
+        if path in _watched or (path.startswith(tuple(_folders)) and "__pycache__" not in path):
+            _written.add(path)

@@ -18,7 +18,7 @@ import yaml
 from hybrid.buckets.urls import is_url
 from hybrid.errors import HybridError, UsageError
 from hybrid.files import write_atomically
-from hybrid.jobpaths import SENT, runs_home
+from hybrid.jobpaths import SENT, SETTINGS, runs_home
 from hybrid.runs.folder import check_run_folder
 from hybrid.submit import outputs, protocol
 from hybrid.submit.protocol import (
@@ -78,8 +78,8 @@ def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
         _write("job", {} if is_dry else {"out": str(folder), "is_shared": is_shared})
     elif settings.get("out") and not is_url(settings["out"]):
         _write("job", {"out": settings["out"], "is_shared": False})
-    (package / "settings.yaml").write_text(yaml.safe_dump(settings))
-    command = [sys.executable, "-P", "-m", "hybrid", "run", order.pipeline, "--config", str(package / "settings.yaml")]
+    (package / SETTINGS).write_text(yaml.safe_dump(settings))
+    command = [sys.executable, "-P", "-m", "hybrid", "run", order.pipeline, "--config", str(package / SETTINGS)]
     before = dict(_files(root))
     try:
         return _relay(command, root / order.folder.lstrip("/"), root, package / STANDARD_INPUT, stopping)

@@ -237,6 +237,26 @@ def test_a_large_result_and_a_large_input_from_a_local_run_resume_in_a_job(user)
         assert user.summary("out")["outcomes"]["resumed"] == resumed
 
 
+WRITING = """
+import os, pathlib
+from hybrid.pipelines import Pipeline
+
+def build():
+    # These nodes share Ray's folder. Without this file, it looks as it does on a node that has its own.
+    if {is_elsewhere}:
+        pathlib.Path(os.environ["HYBRID_SENT_FILES"]).with_name("settings.yaml").unlink()
+    return Pipeline("p").map(lambda path: path.write_text("!")), [pathlib.Path("figures/a")]
+"""
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_stage_is_warned_of_files_that_it_writes_on_another_node_than_the_head(user, is_elsewhere):
+    user.write("p.py", WRITING.format(is_elsewhere=is_elsewhere))
+    user.write("figures/b", "")
+    _, errors = user.run(*user.submit, "--send", "figures", "--", "run", "p.py:build")
+    assert ('"figures" are not on the head node' in errors) == is_elsewhere
+
+
 def test_a_shared_disk_is_written_in_place_and_no_fetch_leaves_outputs_on_the_head(user, cluster, tmp_path):
     words = [*own(user, "a"), "--executor", "inline"]
     _, errors = user.run(*user.submit, "--", *words, "--out", str(tmp_path / "shared"))

@@ -6,11 +6,13 @@ import dataclasses
 import faulthandler
 import json
 import math
+import os
 import socket
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hybrid.accelerators.environment import cap_gpu_memory
@@ -18,6 +20,7 @@ from hybrid.cluster.gpu_monitor import Sample, Sampler
 from hybrid.cluster.limits import is_short_of_memory
 from hybrid.cluster.requirements import first_problem
 from hybrid.errors import HybridError, UsageError
+from hybrid.jobpaths import is_lost_with_job
 from hybrid.pipelines.graph import CALLS_AT_ONCE
 from hybrid.pipelines.scheduler.messages import (
     Call,
@@ -38,7 +41,7 @@ from hybrid.pipelines.worker.serialization import serialize
 from hybrid.pipelines.worker.spec import Role, WorkerSpec
 from hybrid.runs import codec
 from hybrid.runs.source import users_modules
-from hybrid.runs.writes import take_writes, watch_writes
+from hybrid.runs.writes import take_writes, watch_folder, watch_writes
 
 _MEMORY_SECONDS = 0.5
 _UPLOADED_BYTES = 1 << 20
@@ -85,6 +88,7 @@ class StageRunner:
         self._memory_checked = -math.inf
         self._modules = set(sys.modules)
         self._cached: dict[str, bytes] = {}
+        self._lost_folder: str | None = None
         self.loop = EventLoop()
 
     def setup(
@@ -112,6 +116,9 @@ class StageRunner:
                 if 0 < resources.gpus < 1:
                     cap_gpu_memory(resources.gpus)
                 worker_spec.imports.enter()
+                if (sent := worker_spec.imports.sent) and is_lost_with_job(sent):
+                    self._lost_folder = sent
+                    watch_folder(sent)
             if problem := first_problem(worker_spec.needs):
                 raise UsageError(f"node {socket.gethostname()} {problem}")
             self.role: Role = worker_spec.role.deserialize(writable=True)
@@ -261,8 +268,12 @@ class StageRunner:
         return state, artifact_contents(files)
 
     def _reply(self, event: Ready | SetupFailed | Returned) -> WorkerReply:
+        wrote = take_writes()
+        if self._lost_folder and (lost := [path for path in wrote if path.startswith(self._lost_folder)]):
+            place = os.path.relpath(Path(min(lost)).parent)
+            self._context.warn(f'its files in "{place}" are not on the head node, and go with the job: use Artifacts')
         effects, self._context.effects = self._context.effects, Effects()
-        reply = WorkerReply(event, warnings=list(map(str, effects.warnings)), wrote=take_writes())
+        reply = WorkerReply(event, warnings=list(map(str, effects.warnings)), wrote=wrote)
         reply.printed, reply.log = self._printed.take() if self._printed else ("", "")
         reply.figures = json.loads(json.dumps(effects.figures, default=codec.untagged)) if effects.figures else []
         reply.gpu_samples, reply.imported = self._sampler.take() if self._sampler else [], self._imported()

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from hybrid.errors import UsageError
+from hybrid.jobpaths import SENT
 from hybrid.pipelines.carried import on_this_node
 from hybrid.runs.source import files_of, find_module, is_users_file
 
@@ -110,12 +111,14 @@ class ImportContext:
     path: list[str]
     sources: dict[str, dict[str, bytes]]
     """For each folder that `load` has used, and that of a notebook or a script: its modules by relative path."""
+    sent: str | None = None
+    """The folder of a submitted job's files."""
 
     @classmethod
     def here(cls, with_sources: bool) -> "ImportContext":
         """Sources are needed only by workers that may be on another machine."""
         sources = {str(folder): files for folder in _folders() if with_sources and (files := _sources(folder))}
-        return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources)
+        return cls(str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path], sources, os.environ.get(SENT))
 
     def enter(self) -> None:
         sources = {folder: _not_installed(files) for folder, files in self.sources.items()}
