@@ -1,18 +1,20 @@
 """Following a run from elsewhere: `hybrid status` and `--metrics-port`."""
 
 import contextlib
+import json
 import re
 import socket
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hybrid.cli.main import main
-from hybrid.errors import UsageError
+from hybrid.errors import HybridError, UsageError
 from hybrid.pipelines import Failed, Pipeline
 from hybrid.runs.metrics.history import History
 from hybrid.runs.metrics.prometheus import serving
@@ -100,3 +102,12 @@ def test_a_port_that_is_taken_is_refused_before_any_work():
     assert seen == []
     with pytest.raises(UsageError, match="--metrics-host needs --metrics-port"):
         Pipeline("p").map(seen.append).run([1], executor="inline", metrics_host="127.0.0.2")
+
+
+def test_what_a_stopped_run_did_not_get_to_is_not_counted_as_finished(capsys):
+    pipeline = Pipeline("p").map(lambda n: Failed("no") if n > 2 else n, batch=1)
+    with pytest.raises(HybridError, match="max-failures"):
+        pipeline.run(range(50), out="run", executor="inline", quiet=True, max_failures=0)
+    outcomes = json.loads(Path("run/summary.json").read_text())["outcomes"]
+    assert outcomes["dropped"] > 0
+    assert f" {outcomes['done'] + outcomes['failed']} of 50 inputs" in status(capsys)

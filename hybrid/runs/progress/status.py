@@ -113,7 +113,9 @@ class Gauge:
         description, outcomes = history.description, history.outcomes
         ends: list[tuple[float, bool]] = []
         count, fraction = "", None
-        settled = sum(outcomes.get(status, 0) for status in ("done", "failed", "dropped", "timeout"))
+        # A run that ends early counts what it has not got to as dropped, or as timed out.
+        unfinished = () if not history.status else ("dropped",) if history.scope_limit else ("dropped", "timeout")
+        settled = sum(outcomes.get(each, 0) for each in {"done", "failed", "dropped", "timeout"}.difference(unfinished))
         if (total := description.total) is not None and total > 1:
             count, fraction = f"{settled:,} of {total:,} {description.unit}", settled / total
             # Inputs that an earlier run finished, and those that are refused at once, say nothing of the pace.
