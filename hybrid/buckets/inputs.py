@@ -42,17 +42,24 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
     return bool(wanted)
 
 
-def check_unwritten() -> None:
+def unchecked_copies() -> set[Path]:
+    """Those that this process has fetched since it last checked them."""
+    return set(_fetched)
+
+
+def check_unwritten(copies: set[Path]) -> None:
     """Refuse to call a run done if it has written to a copy. Modes alone stop neither root nor a new file."""
-    while _fetched:
-        with writing(path := _fetched.pop()), lock_file(_note(path).with_suffix(".lock"), wait=True):
+    _fetched.difference_update(copies)
+    for path in copies:
+        with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
             for file in filter(Path.is_file, (path, *path.rglob("*"))):
                 if _is_added(file) or _is_edited(file):
                     raise _written_to(file)
 
 
 def _is_added(file: Path) -> bool:
-    return bool(file.stat().st_mode & 0o200) and not file.name.startswith(PARTIAL_PREFIX) and not _note(file).exists()
+    is_scratch = file.name.startswith(PARTIAL_PREFIX) or file.parent.name == "__pycache__"
+    return bool(file.stat().st_mode & 0o200) and not is_scratch and not _note(file).exists()
 
 
 def _is_edited(file: Path) -> bool:
@@ -69,7 +76,7 @@ def _written_to(file: Path) -> UsageError:
 def version_of(path: Path) -> str:
     """Of a copy, by the objects that it was made from."""
     files = {"": path} if path.is_file() else {str(file.relative_to(path)): file for file in path.rglob("*")}
-    notes = {name: _note(file) for name, file in files.items() if file.is_file()}
+    notes = {name: _note(file) for name, file in files.items() if file.is_file() and not _is_edited(file)}
     return _joined({name: note.read_text().split()[0] for name, note in notes.items() if note.exists()})
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from hybrid import registry
+from hybrid.buckets.inputs import check_unwritten, unchecked_copies
 from hybrid.cli.flags import parse
 from hybrid.console import say
 from hybrid.errors import UsageError
@@ -24,7 +25,10 @@ def main(argv: list[str]) -> int:
     target, *flags = argv
     command = find_command(target)
     prog = f"hybrid run {target}"
-    return command.run(parse(command.config, command.rewrite_flags(flags), prog=prog, description=command.description))
+    config: object = parse(command.config, command.rewrite_flags(flags), prog=prog, description=command.description)
+    copies, code = unchecked_copies(), command.run(config)
+    check_unwritten(copies)
+    return code
 
 
 def find_command(target: str) -> Command:

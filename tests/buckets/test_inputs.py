@@ -66,6 +66,32 @@ def test_a_run_that_writes_to_a_copy_fails_and_a_new_file_is_not_deleted(s3, buc
     assert file.read_text() == "mine"
 
 
+WRITES_LATE = """
+import dataclasses, pathlib
+from hybrid.pipelines import Command, Pipeline
+
+@dataclasses.dataclass
+class Config:
+    data: pathlib.Path
+
+def run(config):
+    (config.data / "__pycache__").mkdir()
+    (config.data / "__pycache__/a.pyc").touch()
+    Pipeline("p").map(abs).run([1], executor="inline")
+    (config.data / "late").touch()
+    return 0
+
+COMMAND = Command(config=Config, run=run)
+"""
+
+
+def test_a_command_that_writes_to_a_copy_after_its_pipeline_fails_too(s3, bucket, capsys):
+    s3.put(f"{bucket}/in/a", "")
+    Path("late.py").write_text(WRITES_LATE)
+    assert main(["run", "late.py:COMMAND", "--data", f"{bucket}/in"]) == 2
+    assert f"{bucket}/in/late was written only to a copy" in capsys.readouterr().err
+
+
 def test_a_stage_on_a_node_with_no_copy_is_told_how_to_get_one(s3, bucket):
     file = copy_of(s3.put(f"{bucket}/in/a", "a"))
     shutil.rmtree("cache")
@@ -116,6 +142,9 @@ def test_a_node_downloads_what_a_stage_needs_but_only_the_drivers_version(s3, bu
     file = copy_of(s3.put(f"{bucket}/db/part", "right"))
     need = Requirement.of(copy_of(f"{bucket}/{name}"), is_cluster=True)
     shutil.rmtree("cache")
+    assert (need.problem(), file.read_text()) == (None, "right")
+    file.chmod(0o644)
+    file.write_text("edited")
     assert (need.problem(), file.read_text()) == (None, "right")
     s3.put(f"{bucket}/db/part", "wrong")
     assert (need.problem(), file.read_text()) == (None, "right")

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from hybrid.buckets.inputs import check_unwritten, unchecked_copies
 from hybrid.cluster.limits import is_short_of_memory
 from hybrid.cluster.machine import local_machine
 from hybrid.cluster.session import Session
@@ -154,7 +155,8 @@ class _Loop:
             stack.callback(workers.close)
         with self._signals.installed():
             try:
-                end = self._until_finished()
+                if not (end := self._until_finished()).fault:
+                    check_unwritten(unchecked_copies())
             except KeyboardInterrupt:
                 end = Finish("interrupted")
             except Exception as error:  # noqa: BLE001 - `drive` raises it once the summary is written.

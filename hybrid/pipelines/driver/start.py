@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hybrid.buckets.inputs import check_unwritten
 from hybrid.buckets.urls import public
 from hybrid.errors import UsageError
 from hybrid.pipelines.driver.cache import Cache
@@ -74,9 +73,7 @@ def start(request: Request, outlet: Outlet | None = None) -> Run:
                 folder=public(folder.path) if folder else None,
                 history=history,
             )
-        run = _run(replace(request, graph=graph, folder=folder), common, resume, outlet, history, stack)
-    check_unwritten()
-    return run
+        return _run(replace(request, graph=graph, folder=folder), common, resume, outlet, history, stack)
 
 
 def _run(
