@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from hybrid.buckets.access import digest_of, here, is_file, remove
 from hybrid.buckets.urls import url_of
@@ -130,23 +130,24 @@ class Outputs:
         return name.partition("/")[0] in OWN_NAMES or name in self._names
 
     def withdraw(self, name: str) -> bool:
-        """A file that another copy of this folder has lost. Somebody may have deleted it there, so it goes to `kept/`.
+        """A file that another copy of this folder has lost, if a run wrote it. True if it has gone to `kept/`.
 
-        False if it stays, since no run wrote it.
+        It goes there unless a run removed it or has kept it, since somebody may have deleted the other copy by hand.
         """
         if not (self.is_a_runs(name) and (path := inside(self._folder, name)).is_file()):
             return False
         copies = (folder / name for folder in self._folder.glob(f"{KEPT}/*"))
-        if any(digest_of(copy) == file_digest(path) for copy in copies if copy.is_file()):
+        if (name, digest := file_digest(path)) in self._removed or any(digest_of(copy) == digest for copy in copies):
             path.unlink()
-        else:
-            path.rename(self.free_place(name))
+            return False
+        path.rename(self.free_place(name))
         return True
 
     def remove(self, name: str) -> None:
         if (present := digest_of(path := inside(self._folder, name))) and path.resolve() not in self._inputs:
             with self._lock:
                 self._keep_if_edited(name, present)
+                self._append({"removed": {name: present}})
             remove(path)
 
     def close(self) -> None:
@@ -155,11 +156,18 @@ class Outputs:
 
     def _note(self, name: str, digest: str, per_input: bool) -> None:
         """Before the file is written, so that a crash leaves none that looks like an edit."""
-        self._record = self._record or JsonLines(self._folder / RECORD)
-        self._record.append({"files": {name: digest}} | ({"per_input": True} if per_input else {}))
-        self._record.flush()
+        self._append({"files": {name: digest}} | ({"per_input": True} if per_input else {}))
         if "_known" in vars(self):
             self._known.add((name, digest))
+
+    def _append(self, line: dict[str, Any]) -> None:
+        self._record = self._record or JsonLines(self._folder / RECORD)
+        self._record.append(line)
+        self._record.flush()
+
+    @cached_property
+    def _removed(self) -> set[tuple[str, str]]:
+        return set(_recorded(self._folder / RECORD, "removed", key="removed"))
 
     @cached_property
     def _known(self) -> set[tuple[str, str]]:
@@ -185,9 +193,9 @@ class Outputs:
         return place
 
 
-def _recorded(path: Path, having: str = "files") -> Iterator[tuple[str, str]]:
+def _recorded(path: Path, having: str = "files", key: str = "files") -> Iterator[tuple[str, str]]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
                 record = json.loads(line)
-                yield from record["files"].items() if having in record else ()
+                yield from record[key].items() if having in record else ()

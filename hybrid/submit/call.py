@@ -55,7 +55,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise UsageError(
                 f"files(…, {name}=…) is a secret, and Ray would keep it on every node: give them their own"
             )
-        if isinstance(value, Path) and (value.exists() or not value.is_absolute()):
+        if isinstance(value, Path) and (value.exists() or value.absolute().is_relative_to(Path.cwd())):
             if Path.cwd().is_relative_to(value.resolve()):
                 raise UsageError(f"the pipeline has the Path {value}, which holds the working folder; name its files")
             self.files[value] = None

@@ -15,7 +15,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -56,6 +56,7 @@ class SubmittedJob:
     others: Sequence[Path] = ()
     quiet: bool = False
     kept: str | None = None
+    sent_at: float = field(default_factory=time.time)
 
     @classmethod
     def start(cls, server: JobServer, submission: Submission, options: JobOptions, fetch: bool) -> Self:
@@ -83,11 +84,11 @@ class SubmittedJob:
         if not server.details(name)["entrypoint"].startswith(_ENTRYPOINT):
             raise UsageError(f"{name} was not started by hybrid submit: use `ray job logs` and `ray job stop`")
         try:
-            receipt = json.loads(_receipt(name).read_text())
+            receipt, sent_at = json.loads(_receipt(name).read_text()), _receipt(name).stat().st_mtime
         except (OSError, ValueError):
             return cls(server, name, None)
         others = [Path(name) for name in receipt["others"]]
-        return cls(server, name, receipt["out"] and Path(receipt["out"]), others, receipt["quiet"])
+        return cls(server, name, receipt["out"] and Path(receipt["out"]), others, receipt["quiet"], sent_at=sent_at)
 
     def command(self, flag: str) -> str:
         insecure = ["--insecure"] if self.server.insecure else []
@@ -167,7 +168,7 @@ class SubmittedJob:
             return []
         try:
             with self._archive(FetchOrder(sources, outputs.digests(out) if outputs.OUT in sources else {})) as archive:
-                written = outputs.unpack(archive, out, self.others)
+                written = outputs.unpack(archive, out, self.others, self.sent_at)
         except Unreachable:
             raise
         except (HybridError, OSError, zlib.error) as error:

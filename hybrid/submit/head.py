@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -17,7 +18,7 @@ import yaml
 
 from hybrid.buckets.urls import is_url
 from hybrid.errors import HybridError, UsageError
-from hybrid.files import write_atomically
+from hybrid.files import file_digest, write_atomically
 from hybrid.jobpaths import SENT, SETTINGS, runs_home
 from hybrid.runs.folder import check_run_folder
 from hybrid.submit import outputs, protocol
@@ -69,9 +70,9 @@ def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
     _restore_dates(package)
     settings |= {name: str(_kept(settings[name])) for name in order.on_head}
     if order.out:
-        folder, is_shared = _run_folder(order.out, package / SEED, is_dry := bool(settings.get("dry_run")))
         # The run then prints paths that are right for the sender.
         link = root / order.out.path.lstrip("/")
+        folder, is_shared = _run_folder(order.out, package / SEED, link, is_dry := bool(settings.get("dry_run")))
         link.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(link, ignore_errors=True)  # It exists already if some inputs lie in the run folder.
         link.symlink_to(folder)
@@ -110,7 +111,7 @@ def _kept(name: str) -> Path:
     return path
 
 
-def _run_folder(out: Destination, seed: Path, is_dry: bool) -> tuple[Path, bool]:
+def _run_folder(out: Destination, seed: Path, sent: Path, is_dry: bool) -> tuple[Path, bool]:
     """The sender's folder if this node sees it, or else this node's copy, brought up to date; and whether shared."""
     if (Path(out.path) / out.marker).exists():
         (Path(out.path) / out.marker).unlink()
@@ -119,8 +120,9 @@ def _run_folder(out: Destination, seed: Path, is_dry: bool) -> tuple[Path, bool]
     size, digest = out.history
     if twin.exists():
         check_run_folder(twin)
+    has_other_inputs = any(_contents(sent / name) != _contents(twin / name) for name in out.inputs)
     # If the sender has deleted its folder, the run starts afresh, as a local run would.
-    if out.is_new or mark(history(twin)[:size]) != (size, digest):
+    if out.is_new or has_other_inputs or mark(history(twin)[:size]) != (size, digest):
         if size and not out.is_seeded:
             raise UsageError(f"{out.path} holds work that {twin} lacks, and is too large to send: copy it there")
         if is_dry:
@@ -131,6 +133,12 @@ def _run_folder(out: Destination, seed: Path, is_dry: bool) -> tuple[Path, bool]
             write_atomically(twin / file.relative_to(seed), file.read_bytes())
     twin.mkdir(parents=True, exist_ok=True)
     return twin, False
+
+
+def _contents(path: Path) -> dict[str, str]:
+    """Of a file, or of a folder as it is sent."""
+    files = [("", path)] if path.is_file() else outputs.files_in(path)
+    return {name: file_digest(file) for name, file in files if not re.search(r"(^|/)(\.|__pycache__/)", name)}
 
 
 def _set_aside(twin: Path) -> None:

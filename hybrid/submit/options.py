@@ -14,7 +14,11 @@ from hybrid.runs.secrets import looks_secret
 
 SHOWN = "Ray would keep it on every node and show it in its dashboard"
 # Wider than for a setting, whose name may well be `sort_key`.
-_SECRET_VARIABLES = re.compile(r"(PASSWORD|PASSWD|SECRET|APIKEY|CONNECTION_STRING|_(KEY|PASS|PWD|PAT))$", re.IGNORECASE)
+_SECRET_VARIABLES = re.compile(
+    r"(?i)(PASSW(OR)?D|SECRET|APIKEY|(AUTH|API)TOKEN|CONNECTION_STRING|_(KEY|PASS|PWD|PAT))$"
+)
+# As in a URL's query, a database's address or a list of headers.
+_SECRET_PAIRS = re.compile(r"(?i)(token|password|pwd|secret|signature|\bsig|(api|account)[_-]?key|authorization)=\S")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class JobOptions:
 
 
 def _check_package(package: str) -> None:
-    if looks_secret("", package):
+    if looks_secret("", package) or _SECRET_PAIRS.search(package.replace("==", " ")):
         raise UsageError(f"--pip has a password or a token in a URL, and {SHOWN}")
     # pip would take the name of a file that the node lacks for that of a package, which may be anybody's.
     if re.match(r"$|[-.~]|[^/@:]+(/|\.(txt|whl|toml|zip|gz)$)", package) or _is_local(package):
@@ -60,7 +64,7 @@ def _check_variable(name: str, value: object) -> None:
         raise UsageError(f"--env {name}: hybrid sets this variable itself")
     if re.search(r"\$[\w{]", value):
         raise UsageError(f"--env {name}: Ray would replace what follows the $ in its value; give it in another way")
-    if looks_secret(name, value) or _SECRET_VARIABLES.search(name):
+    if looks_secret(name, value) or _SECRET_VARIABLES.search(name) or _SECRET_PAIRS.search(value):
         raise UsageError(f"--env {name} is a secret, and {SHOWN}: start the nodes' Ray with that variable instead")
 
 

@@ -1,7 +1,10 @@
 """Bringing outputs back. The Jobs API returns no files, so a second job makes an archive for the dashboard to serve."""
 
 import contextlib
+import hashlib
+import itertools
 import json
+import math
 import os
 import tarfile
 import tempfile
@@ -10,12 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from hybrid.buckets.access import digest_of
 from hybrid.console import counted, say
 from hybrid.errors import HybridError
 from hybrid.files import PARTIAL_PREFIX, file_digest, write_atomically
 from hybrid.jobpaths import runs_home
 from hybrid.runs.folder import RunFolder
-from hybrid.runs.outputs import KEPT, OWN_NAMES, RECORD, inside
+from hybrid.runs.outputs import KEPT, OWN_NAMES, RECORD, Outputs, inside
 from hybrid.submit.protocol import FetchOrder, Stream, history
 
 OUT, OTHERS, GONE = "out", "files", "gone"
@@ -75,10 +79,11 @@ def _add(archive: tarfile.TarFile, name: str, path: Path, has: dict[str, str]) -
             archive.addfile(entry, file)
 
 
-def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[Path]:
+def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path], sent_at: float = math.inf) -> list[Path]:
     """Write an archive's run folder to `out`, and those of its other files that lie at or under one of `others`.
 
-    Returns the paths of those other files. Nothing else is written, whatever the archive holds.
+    Returns the paths of those other files. Nothing else is written, whatever the archive holds, and none that has
+    changed since `sent_at` is replaced.
     """
     with tarfile.open(fileobj=packed, mode="r:") as archive:
         run, gone, written, allowed = {}, [], [], set(others)
@@ -94,10 +99,28 @@ def unpack(packed: IO[bytes], out: Path | None, others: Sequence[Path]) -> list[
                 gone.append("/".join(parts))
             elif allowed & {path := Path("/", *parts), *path.parents}:
                 written.append(path)
-                write_atomically(path, content)
+                write_atomically(_place(path, content, sent_at), content)
         if out and "run.json" in run:
             _update(out, run, gone)
     return written
+
+
+def _place(path: Path, content: IO[bytes], sent_at: float) -> Path:
+    if not path.is_file() or path.stat().st_ctime <= sent_at:
+        return path
+    digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
+    content.seek(0)
+    places = itertools.chain([path], (Path(f"{path}.{number}") for number in itertools.count(1)))
+    if (place := next(each for each in places if not each.exists() or digest_of(each) == digest)) != path:
+        say(f"warning: {os.path.relpath(path)} has changed since the job was sent, so the job's is {place.name}")
+    return place
+
+
+def _cleaned(out: Path, summary: IO[bytes] | None, outputs: Outputs) -> set[str]:
+    """The stale files that this folder once had. `hybrid clean` does not reach the head's copy."""
+    own = out / "summary.json"
+    stale = json.loads(_peek(summary) if summary else own.read_bytes() if own.exists() else "{}").get("stale", ())
+    return {name for name in stale if outputs.is_a_runs(name) and not (out / name).exists()}
 
 
 def _update(out: Path, files: dict[str, IO[bytes]], gone: Sequence[str]) -> None:
@@ -107,7 +130,8 @@ def _update(out: Path, files: dict[str, IO[bytes]], gone: Sequence[str]) -> None
     ):
         raise HybridError(f"{out} holds work that the head node's copy lacks, and is left as it is; move it away")
     with RunFolder.open(out, marker["pipeline"], identity=marker["identity"]) as folder:
-        for name in sorted(files.keys() - {".lock"}, key=writing_order):
+        cleaned = _cleaned(out, files.get("summary.json"), folder.outputs)
+        for name in sorted(files.keys() - {".lock"} - cleaned, key=writing_order):
             if name.partition("/")[0] in (*OWN_NAMES, "tensorboard"):
                 write_atomically(inside(out, name), files[name])
             else:

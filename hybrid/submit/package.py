@@ -139,6 +139,9 @@ class _Packer:
                 self._leave(given.path)
         order.settings = {name: simple(_each(value, self._final)) for name, value in settings.items()}
         if self._out and order.out and order.out.history[0]:
+            sent_inputs = (given.path for given in (*self._needed, *self._optional.values()))
+            inner = (path for path in sent_inputs if self._out in path.parents and str(path) not in order.left)
+            order.out.inputs = [str(path.relative_to(self._out)) for path in inner]
             order.out.is_seeded = self._take(_seed(self._out))
         sent = (name.removeprefix(FILES) for name in self._sent if name.startswith(FILES) and not name.endswith("/"))
         if names := sorted(_relative(Path(name)) for name in sent):

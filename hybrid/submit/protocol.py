@@ -43,6 +43,8 @@ class Destination:
     history: tuple[int, str]
     """The size and digest of its `history`."""
     is_seeded: bool = False
+    inputs: list[str] = field(default_factory=list)
+    """The sent files and folders that lie in it, by their names there."""
 
 
 @dataclass

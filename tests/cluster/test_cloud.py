@@ -201,7 +201,7 @@ def write(path):
     return path.write_text("!")
 
 os.environ["AWS_ENDPOINT_URL"], os.environ["AWS_MAX_ATTEMPTS"] = sys.argv[3], "1"
-items = [Path("figures/old.txt"), Path("figures/new.txt")]
+items = [Path("figures/old.txt"), Path("figures/new.txt").absolute()]
 run = hybrid.submit.run(Pipeline("p").map(write), items, address=sys.argv[1], out=sys.argv[2], executor="inline")
 print(run.results)
 """

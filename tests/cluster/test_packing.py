@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import tarfile
+import time
 import zipfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from hybrid import HybridError, UsageError
 from hybrid.cli.main import main
 from hybrid.cli.submit import read_command
 from hybrid.cluster.requirements import Requirement
-from hybrid.pipelines import Carried
+from hybrid.pipelines import Carried, RunFolder
 from hybrid.rl.physics.linked import linked_files
 from hybrid.submit import package, protocol
 from hybrid.submit.jobs_api import JobServer
@@ -226,6 +227,27 @@ def test_what_the_head_has_lost_is_set_aside_here_unless_it_is_the_users_own():
     assert left == {"notes.txt", "kept/7/rows/a", "kept/1/models/b", "kept/1/state/c.bin"}
 
 
+def test_what_a_run_removed_there_or_the_user_cleaned_here_stays_gone():
+    for place in ("out", "head"):
+        with RunFolder.open(place, "sat") as folder:
+            for name in ("pruned", "cleaned"):
+                folder.write(name, "x")
+            folder.remove("cleaned" if place == "out" else "pruned")
+    summary = json.dumps({"stale": ["cleaned", "unseen"]})
+    files = {"run.json": MARKER, "written.jsonl": Path("head/written.jsonl").read_text(), "summary.json": summary}
+    files |= {"cleaned": "x", "unseen": "x"}
+    unpack(archive({f"out/{name}": text for name, text in files.items()} | {"gone/pruned": ""}), Path("out"), [])
+    assert {name for name, _ in files_in(Path("out"))} == files.keys() - {"cleaned"}
+
+
+@pytest.mark.parametrize(("age", "expected"), [(-60, {"p": "job's"}), (60, {"p": "mine", "p.1": "job's"})])
+def test_a_file_that_has_changed_since_the_job_was_sent_is_not_replaced(age, expected):
+    write({"p": "mine"})
+    for _ in range(2):
+        unpack(archive({f"files{Path.cwd()}/p": "job's"}), None, [Path("p").absolute()], time.time() - age)
+    assert {file.name: file.read_text() for file in Path().iterdir()} == expected
+
+
 def test_a_run_folder_goes_with_the_hidden_files_that_a_run_wrote_and_no_others():
     write({"f.cnf": "", "out/run.json": MARKER, "out/events.jsonl": "1\n", "out/.env": "", "out/.hybrid/results/a": ""})
     write({"out/.artifact": "", "out/ledger.jsonl": json.dumps({"files": {".artifact": "?"}})})
@@ -244,7 +266,15 @@ def test_a_nodes_file_of_the_same_size_is_refused_by_its_content():
 
 
 @pytest.mark.parametrize(
-    "name", ["datasets", "a.b[c]>=1.0", "/on/nodes/a.whl", "git+ssh://git@host/a.git", "a @ https://host/a.whl"]
+    "name",
+    [
+        "datasets",
+        "a.b[c]>=1.0",
+        "python-token==1",
+        "/on/nodes/a.whl",
+        "git+ssh://git@host/a.git",
+        "a @ https://host/a.whl",
+    ],
 )
 def test_what_pip_can_find_on_a_node_is_accepted_and_a_local_project_is_not(name):
     write({"datasets/a.csv": "", "mine/pyproject.toml": ""})

@@ -237,6 +237,17 @@ def test_a_large_result_and_a_large_input_from_a_local_run_resume_in_a_job(user)
         assert user.summary("out")["outcomes"]["resumed"] == resumed
 
 
+def test_inputs_in_the_run_folder_are_read_as_the_sender_has_them(user):
+    user.run(*own(user, "a"), "--executor", "inline")
+    words = [*user.submit, "--", "run", "code/own.py:build", "out/in", "--out", "out", "--executor", "inline"]
+    for texts in ("ab", "cb", "c"):
+        shutil.rmtree(user.folder / "out/in", ignore_errors=True)
+        for number, text in enumerate(texts):
+            user.write(f"out/in/{number + 1}", text)
+        assert sorted(json.loads(line)[1] for line in user.run(*words)[0].splitlines()) == sorted(texts)
+    assert "earlier run in this folder" not in user.run(*words)[1]
+
+
 WRITING = """
 import os, pathlib
 from hybrid.pipelines import Pipeline
@@ -364,6 +375,9 @@ def test_a_job_has_a_name_and_variables_and_is_listed_with_its_command(user, clu
         (["--env", "OPENAI_KEY=hunter2"], "is a secret"),
         (["--env", "PIP_EXTRA_INDEX_URL=http://hunter2@127.0.0.1/simple"], "is a secret"),
         (["--pip", "git+https://hunter2@127.0.0.1/a.git"], "or a token"),
+        (["--pip", "https://127.0.0.1/a.whl?token=hunter2"], "or a token"),
+        (["--env", "DB=host=a password=hunter2"], "is a secret"),
+        (["--env", "NGROK_AUTHTOKEN=hunter2"], "is a secret"),
         (["--pip", "libs/mine"], "its full path on the nodes"),
         (["--pip", "mine-1.0.tar.gz"], "its full path on the nodes"),
         (["--pip", "./mine"], "its full path on the nodes"),
