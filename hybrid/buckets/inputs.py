@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hybrid.buckets.bucket import Bucket, Stat, each, refusing
 from hybrid.buckets.urls import named
-from hybrid.cache import private_cache_folder
+from hybrid.cache import cache_folder, private_cache_folder
 from hybrid.console import counted, say
 from hybrid.errors import UsageError
 from hybrid.files import PARTIAL_PREFIX, lock_file, write_atomically, writing
@@ -44,7 +44,8 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
 
 def unchecked_copies() -> set[Path]:
     """Those that this process has fetched since it last checked them."""
-    return set(_fetched)
+    # A copy's notes are in its own cache, and `HYBRID_CACHE` may have changed since.
+    return {path for path in tuple(_fetched) if path.is_relative_to(cache_folder("buckets").resolve())}
 
 
 def check_unwritten(copies: set[Path]) -> None:

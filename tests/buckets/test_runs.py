@@ -130,7 +130,8 @@ def test_the_working_copy_drops_what_is_sent_and_old_records_are_folded_into_one
         assert len(s3.names(f"{bucket}/a/.hybrid/commits")) <= 4
         folder.remove("pages/0")
     assert s3.names(f"{bucket}/a/pages") == list("1234567")
-    assert len(s3.get(f"{bucket}/a/written.jsonl").splitlines()) == 8
+    records = map(json.loads, s3.get(f"{bucket}/a/written.jsonl").splitlines())
+    assert [kind for record in records for kind in record] == ["files"] * 8 + ["removed"]
 
 
 def test_a_file_that_is_held_open_stays_and_an_edit_during_the_run_is_kept(s3, bucket, monkeypatch):
