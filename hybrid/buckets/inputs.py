@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from hybrid.buckets.bucket import Bucket, Stat, each, refusing
@@ -35,24 +36,31 @@ def fetch(url: str, path: Path, may_be_folder: bool = True, quiet: bool = False,
             raise UsageError("it has changed since the run began")
         if not wanted and not path.is_file():
             return False
-        with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
+        with _locked(path):
             _remove_others(path, {path / name for name in wanted})
             _download(bucket, path, {n: s for n, s in wanted.items() if not _is_current(path / n, s)}, quiet)
     _fetched.add(path)
     return bool(wanted)
 
 
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
+        yield
+
+
 def unchecked_copies() -> set[Path]:
     """Those that this process has fetched since it last checked them."""
     # A copy's notes are in its own cache, and `HYBRID_CACHE` may have changed since.
-    return {path for path in tuple(_fetched) if path.is_relative_to(cache_folder("buckets").resolve())}
+    cache = cache_folder("buckets").resolve()
+    return {path for path in tuple(_fetched) if path.is_relative_to(cache)}
 
 
 def check_unwritten(copies: set[Path]) -> None:
     """Refuse to call a run done if it has written to a copy. Modes alone stop neither root nor a new file."""
     _fetched.difference_update(copies)
     for path in copies:
-        with writing(path), lock_file(_note(path).with_suffix(".lock"), wait=True):
+        with _locked(path):
             for file in filter(Path.is_file, (path, *path.rglob("*"))):
                 if _is_added(file) or _is_edited(file):
                     raise _written_to(file)
@@ -64,7 +72,10 @@ def _is_added(file: Path) -> bool:
 
 
 def _is_edited(file: Path) -> bool:
-    return _note(file).exists() and _note(file).read_text().partition(" ")[2] != _mark(file, "").strip()
+    if not (note := _note(file)).exists():
+        return False
+    noted = note.read_text()
+    return noted != _mark(file, version=noted.partition(" ")[0])
 
 
 def _written_to(file: Path) -> UsageError:

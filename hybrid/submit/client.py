@@ -22,7 +22,7 @@ from typing import IO, Any, Self
 from hybrid.cache import private_cache_folder
 from hybrid.console import say, shortened, visible
 from hybrid.errors import HybridError, UsageError
-from hybrid.files import PARTIAL_PREFIX, write_atomically
+from hybrid.files import write_atomically
 from hybrid.submit import outputs, protocol
 from hybrid.submit.jobs_api import JobServer, Unreachable
 from hybrid.submit.options import JobOptions
@@ -116,7 +116,7 @@ class SubmittedJob:
             with self._stopped_by_signals():
                 details = self.server.follow(self.name, hear)
             if self.out:
-                (self.out / f"{PARTIAL_PREFIX}{self.name}").unlink(missing_ok=True)
+                (self.out / protocol.marker_of(self.name)).unlink(missing_ok=True)
             written = self._fetch(facts) if fetch else []
             if "files" in facts and len(written) != facts.get("count"):
                 say(f"the head node keeps the run's other files in {facts['files']}")

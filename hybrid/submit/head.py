@@ -72,11 +72,13 @@ def _run(order: RunOrder, package: Path, stopping: threading.Event) -> int:
     if order.out:
         # The run then prints paths that are right for the sender.
         link = root / order.out.path.lstrip("/")
-        folder, is_shared = _run_folder(order.out, package / SEED, link, is_dry := bool(settings.get("dry_run")))
+        is_dry = bool(settings.get("dry_run"))
+        folder, is_shared = _run_folder(order.out, package / SEED, link, is_dry)
         link.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(link, ignore_errors=True)  # It exists already if some inputs lie in the run folder.
         link.symlink_to(folder)
-        _write("job", {} if is_dry else {"out": str(folder), "is_shared": is_shared})
+        if not is_dry:
+            _write("job", {"out": str(folder), "is_shared": is_shared})
     elif settings.get("out") and not is_url(settings["out"]):
         _write("job", {"out": settings["out"], "is_shared": False})
     (package / SETTINGS).write_text(yaml.safe_dump(settings))

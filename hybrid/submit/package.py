@@ -20,7 +20,6 @@ from hybrid import registry
 from hybrid.buckets.urls import url_of
 from hybrid.console import say, visible
 from hybrid.errors import UsageError
-from hybrid.files import PARTIAL_PREFIX
 from hybrid.pipelines import Command
 from hybrid.pipelines.worker.imports import needed_files
 from hybrid.runs.config import config_fields
@@ -39,6 +38,7 @@ from hybrid.submit.protocol import (
     RunOrder,
     history,
     mark,
+    marker_of,
     order_text,
 )
 
@@ -263,7 +263,7 @@ class _Packer:
             check_run_folder(Path(_relative(out)))
         owner = f"{user_name()}@{socket.gethostname()}:{out}"
         kept = re.sub(r"[^\w.-]", "_", out.name)[:60] + "-" + hashlib.sha256(os.fsencode(owner)).hexdigest()[:10]
-        return Destination(str(out), kept, PARTIAL_PREFIX + self._order.job, not out.exists(), mark(history(out)))
+        return Destination(str(out), kept, marker_of(self._order.job), not out.exists(), mark(history(out)))
 
     def _zip(self) -> bytes:
         entries = {ORDER: order_text(self._order).encode(), f"{FILES}{Path.cwd()}/": b"", **self._sent}

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hybrid.errors import UsageError
+from hybrid.files import PARTIAL_PREFIX
 
 FORMAT_VERSION = 1
 
@@ -67,6 +68,11 @@ class FetchOrder:
     """The head node's folders, by the names that they get in the archive."""
     has: dict[str, str]
     """Digests of the files that the sender has already, by their names in the archive."""
+
+
+def marker_of(job: str) -> str:
+    """The name of `Destination.marker`."""
+    return PARTIAL_PREFIX + job
 
 
 def order_text(order: RunOrder | FetchOrder) -> str:

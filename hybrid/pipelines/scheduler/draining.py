@@ -1,6 +1,6 @@
 """Leaving a node that has been given notice, so that its loss costs no work.
 
-A replica there finishes its call, saves whatever state it has, closes, and starts again on another node. Results that
+A replica there finishes its call, closes, saves whatever state it has, and starts again on another node. Results that
 still lie on the node when it goes are made again, as after any loss.
 """
 
